@@ -1,0 +1,13 @@
+{
+  description = "CUDA kernels for LTX-Video and Llama-family models";
+
+  # This revision reads build.toml's edition 5; later ones want edition 6.
+  inputs.kernel-builder.url = "github:huggingface/kernels/8ac69fc542a4306eade0759ef7c45b4f2ae57df0";
+
+  outputs =
+    { self, kernel-builder }:
+    kernel-builder.lib.genKernelFlakeOutputs {
+      inherit self;
+      path = ./.;
+    };
+}

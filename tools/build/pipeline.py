@@ -1,0 +1,82 @@
+"""The steps of a build, in order: read, find the tools, plan, compile, link, install."""
+
+import os
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import PROJECT_ROOT
+from .archs import parse_arch_option
+from .compiler import Compiler
+from .errors import BuildError
+from .manifest import Manifest, parse_version, read_manifest
+from .plan import Planner
+from .sources import Sources
+from .toolchain import Toolchain, find_toolchain
+from .variant import Variant, install
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    root: Path = PROJECT_ROOT
+    backend: str | None = None
+    arch: str | None = None
+    jobs: int | None = None
+    verbose: bool = False
+    cxx_standard: int = 17  # The Hub builder takes 17 or 20, depending on its torch.
+    site_dirs: tuple[str, ...] = ()
+
+
+def cache_dir(root: Path) -> Path:
+    return Path(os.environ.get("LTX_KERNELS_CACHE") or root / ".cache").absolute()
+
+
+def build_variants(options: BuildOptions) -> list[Variant]:
+    manifest = read_manifest(options.root)
+    backends = _choose_backends(manifest, options)
+    sources = Sources(options.root, manifest)
+    toolchain = find_toolchain(with_cuda="cuda" in backends, site_dirs=options.site_dirs)
+    _check_torch(toolchain, manifest)
+    only_arch = parse_arch_option(options.arch, toolchain.cuda) if options.arch and toolchain.cuda else None
+
+    planner = Planner(manifest, sources, toolchain, only_arch, options.cxx_standard)
+    plans = [planner.plan(backend) for backend in backends]
+    jobs = options.jobs or len(os.sched_getaffinity(0))
+    compiler = Compiler(toolchain, cache_dir(options.root) / "objects", jobs, options.verbose)
+    compiler.compile([unit for plan in plans for unit in plan.units])
+    return [Variant(manifest, plan, sources.python, compiler.link(plan)) for plan in plans]
+
+
+def build_into(out: Path, options: BuildOptions) -> None:
+    start = time.monotonic()
+    for variant in build_variants(options):
+        try:
+            state = "Built" if install(variant, out) else "Up to date:"
+        except OSError as error:
+            raise BuildError(f"cannot write to {out}: {error}") from error
+        facts = ", ".join([f"{len(variant.binary) / 1e6:.1f} MB", *variant.plan.capabilities])
+        print(f"{state} {os.path.relpath(out / variant.plan.name)} ({facts})")
+    print(f"Finished in {time.monotonic() - start:.1f} s")
+
+
+def _choose_backends(manifest: Manifest, options: BuildOptions) -> tuple[str, ...]:
+    if options.backend and options.backend not in manifest.backends:
+        raise BuildError(f"bad backend {options.backend!r}: build.toml has {', '.join(manifest.backends)}")
+    backends = (options.backend,) if options.backend else manifest.backends
+    if options.arch and "cuda" not in backends:
+        raise BuildError("an arch can be chosen only for the cuda backend")
+    return backends
+
+
+def _check_torch(toolchain: Toolchain, manifest: Manifest) -> None:
+    torch, cuda = toolchain.torch, toolchain.cuda
+    major, minor = manifest.oldest_torch
+    if parse_version(torch.release) < (major, minor):
+        raise BuildError(f"the build needs torch {major}.{minor} or newer, and found {torch.release}")
+    if cuda and torch.cuda and not torch.accepts(cuda.version):
+        print(
+            "warning: nvcc is CUDA {}.{} and torch is built for {}.{}, ".format(*cuda.version, *torch.cuda)
+            + "so get_kernel will pass over this variant; point CUDA_HOME at a toolkit that matches torch",
+            file=sys.stderr,
+        )

@@ -1,0 +1,184 @@
+"""Models of the real architectures with random weights, for the tests, benchmarks and examples.
+
+Weights are drawn on the device in the target dtype, from a fixed seed, and the caller's random state is
+left alone. Another device or dtype draws other weights: to compare precisions, cast one model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from diffusers import (
+    AutoencoderKLLTXVideo,
+    FlowMatchEulerDiscreteScheduler,
+    LTXPipeline,
+    LTXVideoTransformer3DModel,
+)
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+
+Device = torch.device | str
+T = TypeVar("T")
+
+SEED = 0
+
+LTX_SIZES: dict[str, dict[str, Any]] = {
+    "tiny": {
+        "in_channels": 8,
+        "out_channels": 8,
+        "num_layers": 2,
+        "num_attention_heads": 4,
+        "attention_head_dim": 16,
+        "cross_attention_dim": 64,
+        "caption_channels": 32,
+    },
+    "2b": {},
+    "13b": {"num_layers": 48, "attention_head_dim": 128, "cross_attention_dim": 4096},
+}
+
+# It compresses as the true one does, so the same video sizes give the same token counts.
+_TINY_VAE = {
+    "latent_channels": LTX_SIZES["tiny"]["in_channels"],
+    "block_out_channels": (8, 8, 16, 16),
+    "decoder_block_out_channels": (8, 8, 16, 16),
+    "layers_per_block": (1, 1, 1, 1, 1),
+    "decoder_layers_per_block": (1, 1, 1, 1, 1),
+}
+
+CAUSAL_LM_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+CAUSAL_LM_SIZES: dict[str, dict[str, Any]] = {
+    "tiny": {
+        "num_hidden_layers": 2,
+        "hidden_size": 64,
+        "intermediate_size": 176,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "vocab_size": 256,
+        "tie_word_embeddings": False,
+        "rope_theta": 10_000.0,
+    },
+    "135m": {  # SmolLM2-135M
+        "num_hidden_layers": 30,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "vocab_size": 49152,
+        "tie_word_embeddings": True,
+        "rope_theta": 100_000.0,
+    },
+    "1b": {  # Llama-3.2-1B
+        "num_hidden_layers": 16,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "tie_word_embeddings": True,
+        "rope_theta": 500_000.0,
+    },
+    "8b": {  # Llama-3-8B
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "tie_word_embeddings": False,
+        "rope_theta": 500_000.0,
+    },
+}
+
+
+def _sized(sizes: Mapping[str, T], size: str) -> T:
+    if size not in sizes:
+        raise ValueError(f"size must be one of {', '.join(sizes)}, got {size!r}")
+    return sizes[size]
+
+
+@contextmanager
+def _drawing_weights(device: Device, dtype: torch.dtype) -> Iterator[None]:
+    device = torch.device(device)
+    gpus = []
+    if device.type == "cuda":
+        gpus = [torch.cuda.current_device() if device.index is None else device.index]
+    previous_dtype = torch.get_default_dtype()
+    with torch.random.fork_rng(gpus), device, torch.no_grad():
+        # torch.manual_seed would also reseed the GPUs whose state is not restored.
+        torch.default_generator.manual_seed(SEED)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(SEED)
+        torch.set_default_dtype(dtype)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(previous_dtype)
+
+
+def _vary_constants(model: nn.Module) -> None:
+    """Norm weights start at one and some biases at zero, which would hide a kernel that ignores them."""
+    for name, parameter in model.named_parameters():
+        if name.endswith(".bias"):
+            parameter.normal_(0.0, 0.02)
+        elif parameter.dim() == 1:
+            parameter.normal_(1.0, 0.1)
+
+
+def ltx_transformer(size: str, device: Device, dtype: torch.dtype) -> LTXVideoTransformer3DModel:
+    config = _sized(LTX_SIZES, size)
+    with _drawing_weights(device, dtype):
+        transformer = LTXVideoTransformer3DModel(**config)
+        _vary_constants(transformer)
+    return transformer.eval()
+
+
+def ltx_pipeline(size: str, device: Device, dtype: torch.dtype, pipeline_class: type = LTXPipeline) -> Any:
+    """A pipeline with the 0.9.0 VAE and no text encoder: call it with `prompt_embeddings`."""
+    transformer = ltx_transformer(size, device, dtype)
+    with _drawing_weights(device, dtype):
+        vae = AutoencoderKLLTXVideo(**(_TINY_VAE if size == "tiny" else {}))
+    return pipeline_class(
+        scheduler=FlowMatchEulerDiscreteScheduler(),
+        vae=vae.eval(),
+        text_encoder=None,
+        tokenizer=None,
+        transformer=transformer,
+    )
+
+
+def prompt_embeddings(pipe: Any, batch: int = 1, tokens: int = 128, seed: int = SEED) -> dict[str, Tensor]:
+    """The pipeline's prompt arguments. Every prompt is padded to `tokens`, from a length of its own."""
+    transformer = pipe.transformer
+    device = pipe._execution_device  # differs from the weights' device under offload
+    generator = torch.Generator().manual_seed(seed)
+    arguments = {}
+    for prefix in ("", "negative_"):
+        embeddings = torch.randn(batch, tokens, transformer.config.caption_channels, generator=generator)
+        lengths = torch.randint(max(tokens // 4, 1), max(3 * tokens // 4, 2), (batch, 1), generator=generator)
+        arguments[f"{prefix}prompt_embeds"] = embeddings.to(device, transformer.dtype)
+        arguments[f"{prefix}prompt_attention_mask"] = (torch.arange(tokens) < lengths).to(device)
+    return arguments
+
+
+def causal_lm(
+    size: str, device: Device, dtype: torch.dtype, family: str = "llama", **config_overrides: Any
+) -> PreTrainedModel:
+    """It has no end-of-text token, so `generate` always runs to its limit."""
+    if family not in CAUSAL_LM_FAMILIES:
+        raise ValueError(f"family must be one of {', '.join(CAUSAL_LM_FAMILIES)}, got {family!r}")
+    settings = {
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        **_sized(CAUSAL_LM_SIZES, size),
+        **config_overrides,
+    }
+    settings.setdefault("head_dim", settings["hidden_size"] // settings["num_attention_heads"])
+    with _drawing_weights(device, dtype):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings), dtype=dtype)
+        _vary_constants(model)
+    return model.eval()
