@@ -1,0 +1,38 @@
+#pragma once
+
+#include "ptx/mbarrier.cuh"
+#include "ptx/shared.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace ltx {
+
+// kRows x D values as TMA writes them: slabs of 64 columns, each with 128-byte swizzled rows.
+template <int kRows, int D>
+struct alignas(1024) SwizzledTile {
+  static constexpr int kSlabs = D / 64;
+  static constexpr int kSlabBytes = kRows * ptx::kSwizzleBytes;
+
+  uint4 chunks[kSlabs][kRows][8];
+
+  __device__ __forceinline__ uint32_t address() const { return ptx::shared_address(chunks); }
+
+  // Of the eight values from column 8 * chunk on.
+  __device__ __forceinline__ uint32_t address(int row, int chunk) const {
+    return ptx::shared_address(&chunks[chunk / 8][row][chunk % 8 ^ row % 8]);
+  }
+
+  // From a descriptor's start to columns 16 * step on.
+  static constexpr int step_bytes(int step) { return step / 4 * kSlabBytes + step % 4 * 32; }
+
+  __device__ __forceinline__ void load(const CUtensorMap& map, int token, int head, int sample,
+                                       uint32_t barrier) {
+    ptx::arrive_expecting(barrier, sizeof(chunks));
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      ptx::load_box(address() + slab * kSlabBytes, map, {64 * slab, token, head, sample}, barrier);
+    }
+  }
+};
+
+}  // namespace ltx

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <type_traits>
+
+#include "host/dtype.h"
+#include "host/status.h"
+
+namespace ltx {
+
+inline Status to_status(cudaError_t error) {
+  if (error == cudaSuccess) return {};
+  cudaGetLastError();  // or PyTorch's next check would report it again
+  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction) {
+    return {kMissingArch};
+  }
+  return {cudaGetErrorString(error)};
+}
+
+struct LaunchShape {
+  dim3 grid;
+  dim3 block;
+  int shared_bytes = 0;  // the same at every launch of a kernel
+};
+
+// Every kernel calls ptx::wait_for_prior_grid() before it touches global memory, so its launch may
+// overlap the tail of the kernel before it.
+template <auto kKernel, class... Args>
+Status launch(const LaunchShape& shape, Stream stream, const Args&... args) {
+  constexpr int kMaxDevices = 128;
+  static std::atomic<int> ptx_versions[kMaxDevices];
+
+  int device = 0;
+  if (Status status = to_status(cudaGetDevice(&device)); !status.ok()) return status;
+  int ptx_version = ptx_versions[device].load(std::memory_order_acquire);
+  if (ptx_version == 0) {
+    cudaFuncAttributes attributes;
+    cudaError_t error = cudaFuncGetAttributes(&attributes, kKernel);
+    if (error == cudaSuccess && shape.shared_bytes > 0) {
+      error = cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes);
+    }
+    if (error != cudaSuccess) return to_status(error);
+    ptx_version = attributes.ptxVersion;
+    ptx_versions[device].store(ptx_version, std::memory_order_release);
+  }
+
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+
+  cudaLaunchConfig_t config{};
+  config.gridDim = shape.grid;
+  config.blockDim = shape.block;
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(stream);
+  config.attrs = &overlap;
+  // The code's arch decides, not the card's: older PTX run on a new card lacks the wait.
+  config.numAttrs = ptx_version >= 90 ? 1 : 0;
+  return to_status(cudaLaunchKernelEx(&config, kKernel, args...));
+}
+
+// The dispatchers below turn a run-time value into the type of `body`'s argument.
+
+template <class Body>
+Status dispatch_dtype(Dtype dtype, Body body) {
+  switch (dtype) {
+    case Dtype::kFloat16: return body(__half{});
+    case Dtype::kBFloat16: return body(__nv_bfloat16{});
+    default: return body(float{});
+  }
+}
+
+template <class Body>
+Status dispatch_half_dtype(Dtype dtype, Body body) {
+  return dtype == Dtype::kFloat16 ? body(__half{}) : body(__nv_bfloat16{});
+}
+
+template <class Body>
+Status dispatch_bool(bool flag, Body body) {
+  return flag ? body(std::true_type{}) : body(std::false_type{});
+}
+
+}  // namespace ltx

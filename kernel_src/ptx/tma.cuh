@@ -1,0 +1,58 @@
+// Copies of boxes of 4-D tensors. Coordinates go from the fastest dimension; sm_90 and later.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace ltx::ptx {
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory");
+}
+
+// What lies outside the tensor arrives as zeros, and counts towards the barrier's bytes.
+__device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, int4 at, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, "
+      "%5}], [%6];"
+      :
+      : "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier)
+      : "memory");
+}
+
+// To the same address, and the same barrier, in each block whose bit is set.
+__device__ __forceinline__ void load_box_for_cluster(uint32_t to, const CUtensorMap& map, int4 at,
+                                                     uint32_t barrier, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
+      "[%1, {%2, %3, %4, %5}], [%6], %7;"
+      :
+      : "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(blocks)
+      : "memory");
+}
+
+// What lies outside the tensor is dropped.
+__device__ __forceinline__ void store_box(const CUtensorMap& map, int4 at, uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               :
+               : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_stores() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Until this thread's stores have read their shared memory.
+__device__ __forceinline__ void wait_for_store_sources() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// Makes this thread's writes to shared memory visible to TMA and wgmma.
+__device__ __forceinline__ void fence_for_async_readers() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+}  // namespace ltx::ptx

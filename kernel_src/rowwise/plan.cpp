@@ -1,0 +1,87 @@
+#include "rowwise/plan.h"
+
+#include <algorithm>
+
+#include "host/integer.h"
+
+namespace ltx::rowwise {
+namespace {
+
+constexpr int kBlockThreads = 128;
+constexpr int kScalarsPerThread = 16;
+constexpr int kPrefetchBytes = 4 << 20;  // about what Hopper's memory delivers in one latency
+
+// Threads that can sum a row: a power of two within a warp, or whole warps.
+int summing_threads(int64_t wanted) {
+  if (wanted <= 32) return 1 << ceil_log2(wanted);
+  return static_cast<int>(std::min<int64_t>(round_up(wanted, 32), kMaxBlockThreads));
+}
+
+Plan fill_block(Path path, int threads_per_row) {
+  return {path, threads_per_row, std::max(1, kBlockThreads / threads_per_row)};
+}
+
+bool has_dtype(const Operand& operand, Dtype dtype) {
+  return !operand || operand.dtype == dtype;
+}
+
+}  // namespace
+
+bool is_vectorizable(const Operand& operand, int lanes) {
+  if (!operand) return true;
+  const int64_t element = size_of(operand.dtype);
+  const int64_t alignment = std::min<int64_t>(lanes * element, kVectorBytes);
+  const auto is_aligned = [=](int64_t stride) { return stride % alignment == 0; };
+  return operand.column_stride == element && reinterpret_cast<uintptr_t>(operand.data) % alignment == 0 &&
+         std::all_of(operand.row_strides, operand.row_strides + kRowDims, is_aligned);
+}
+
+bool is_narrow(int64_t items) {
+  return items <= INT32_MAX - kPrefetchBytes;  // with room for the rows past the end
+}
+
+bool is_narrow(const Operand& operand) {
+  return *std::max_element(operand.row_strides, operand.row_strides + kRowDims) <= UINT32_MAX;
+}
+
+Plan plan_norm(const NormParams& p) {
+  const int lanes = vector_lanes(p.x.dtype);
+  bool vectorizable = p.shape.width % lanes == 0;
+  bool resident = is_narrow(p.shape.rows());
+  for (const Operand* input : {&p.x, &p.residual, &p.gate, &p.gate_table, &p.weight, &p.bias, &p.scale,
+                               &p.scale_table, &p.shift, &p.shift_table}) {
+    vectorizable &= is_vectorizable(*input, lanes);
+    resident &= has_dtype(*input, p.x.dtype) && is_narrow(*input);
+  }
+  if (!vectorizable) {
+    return fill_block(Path::kScalar, summing_threads(ceil_div(p.shape.width, kScalarsPerThread)));
+  }
+  const int64_t threads = ceil_div(p.shape.width, lanes * kResidentVectors);
+  resident &= threads <= kMaxResidentThreads;
+  Plan plan = fill_block(resident ? Path::kResident : Path::kVector, summing_threads(threads));
+  plan.prefetch_distance = kPrefetchBytes / (p.shape.width * size_of(p.x.dtype));
+  return plan;
+}
+
+Plan plan_rope(const RopeParams& p) {
+  const Dtype dtype = p.q.x.dtype;
+  const int lanes = vector_lanes(dtype);
+  const int table_lanes = p.pairing == Pairing::kAdjacentCompact ? lanes / 2 : lanes;
+  const int64_t threads = ceil_div(p.head_size, 2 * lanes);
+
+  bool resident = p.head_size % (p.pairing == Pairing::kHalves ? 2 * lanes : lanes) == 0 &&
+                  threads <= kMaxResidentThreads && is_narrow(p.batch * p.tokens * (p.q.heads + p.k.heads)) &&
+                  is_narrow(p.cos) && is_narrow(p.sin) && p.cos.dtype == p.sin.dtype &&
+                  (p.cos.dtype == dtype || p.cos.dtype == Dtype::kFloat32) &&
+                  is_vectorizable(p.cos, table_lanes) && is_vectorizable(p.sin, table_lanes);
+  resident &= heads_per_thread(p.pairing, p.normalized) == 1 || p.q.heads == p.k.heads;
+  for (const Operand* input : {&p.q.x, &p.q.weight, &p.k.x, &p.k.weight}) {
+    resident &= is_vectorizable(*input, lanes) && has_dtype(*input, dtype) && is_narrow(*input);
+  }
+  if (!resident) {
+    return fill_block(Path::kScalar, summing_threads(ceil_div(p.head_size, kScalarsPerThread)));
+  }
+  return fill_block(Path::kResident, p.normalized ? summing_threads(threads) : static_cast<int>(threads));
+}
+
+}  // namespace ltx::rowwise

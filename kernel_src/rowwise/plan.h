@@ -1,0 +1,46 @@
+// Which row kernel runs, and with what block. Host code only.
+#pragma once
+
+#include "rowwise/api.h"
+
+namespace ltx::rowwise {
+
+constexpr int kMaxBlockThreads = 1024;
+constexpr int kMaxResidentThreads = 512;  // more would leave each too few registers
+
+constexpr int kResidentVectors = 2;  // of a row, in each thread of a norm
+
+// LTX's tables are as large as q and k together, so there a thread rotates both with one read of them.
+constexpr int heads_per_thread(Pairing pairing, bool normalized) {
+  return pairing == Pairing::kAdjacentCompact && normalized ? 2 : 1;
+}
+
+enum class Path {
+  kResident,  // 16-byte accesses; 32-bit indices, one dtype, and the row stays in registers
+  kVector,    // 16-byte accesses; any width and dtypes, and a norm reads its row again from cache
+  kScalar,    // any strides and alignment
+};
+
+// The block is (threads_per_row, rows_per_block). Only the width decides threads_per_row, and with
+// it the order of a row's sum: a row's result does not depend on the rows beside it.
+struct Plan {
+  Path path;
+  int threads_per_row;
+  int rows_per_block;
+  // A block that waits on a sum has no loads in flight, so it asks L2 for the row this far ahead.
+  int prefetch_distance = 0;
+};
+
+// Whether every row of `operand` can be read `lanes` elements at a time. An absent one can.
+bool is_vectorizable(const Operand& operand, int lanes);
+
+// Whether 32-bit arithmetic can count `items`, or step through the rows of `operand`.
+bool is_narrow(int64_t items);
+bool is_narrow(const Operand& operand);
+
+Plan plan_norm(const NormParams& params);
+
+// Resident or scalar.
+Plan plan_rope(const RopeParams& params);
+
+}  // namespace ltx::rowwise
