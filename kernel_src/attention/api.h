@@ -1,0 +1,60 @@
+// softmax(scale * q k^T + mask) v. A query that sees no key gets zeros, and a log-sum-exp of -inf.
+#pragma once
+
+#include <cstdint>
+
+#include "host/device_facts.h"
+#include "host/dtype.h"
+#include "host/status.h"
+
+namespace ltx::attention {
+
+constexpr int kMaxHeadSize = 256;
+
+// [batch, tokens, heads, head_size] with contiguous, 16-byte aligned heads. Strides count elements.
+struct Heads {
+  const void* data = nullptr;
+  int64_t sample_stride = 0, token_stride = 0, head_stride = 0;
+};
+
+// Broadcast to [batch, heads, queries, keys]. Strides are in bytes.
+struct Mask {
+  const void* data = nullptr;
+  int64_t sample_stride = 0, head_stride = 0, query_stride = 0, key_stride = 0;
+  bool boolean = false;           // true attends
+  Dtype dtype = Dtype::kFloat32;  // of an additive mask
+};
+
+// Only `keys` may be zero.
+struct Params {
+  Heads q, k, v;
+  Mask mask;
+  const int32_t* kv_lengths = nullptr;  // [batch]; nothing past a length is used, be it NaN
+  int64_t kv_lengths_stride = 1;
+  void* out = nullptr;         // contiguous, like q
+  float* lse = nullptr;        // [batch, heads, queries], optional
+  float* workspace = nullptr;  // Plan::workspace_floats
+  int batch = 0, queries = 0, keys = 0, heads = 0, kv_heads = 0, head_size = 0;
+  Dtype dtype = Dtype::kFloat32;
+  float scale = 1.0f;
+  // A query sees this many keys, ending at its own; the last query's is the last valid key.
+  // Zero means that it sees all; causal attention is a window of `keys`.
+  int window = 0;
+};
+
+enum class Kernel { kPlain, kMma, kWgmma, kDecode };
+
+struct Plan {
+  Kernel kernel = Kernel::kPlain;
+  bool turing = false;   // the sm_75 build of kMma or kDecode
+  int padded_size = 0;   // the head size that the kernel is compiled for
+  int shared_bytes = 0;  // of a block
+  int splits = 1;        // of the keys, in kDecode
+  int64_t workspace_floats = 0;
+};
+
+Plan make_plan(const Params& params, const DeviceFacts& device);
+
+Status forward(const Params& params, const Plan& plan, const DeviceFacts& device, Stream stream);
+
+}  // namespace ltx::attention

@@ -1,0 +1,237 @@
+// Attention of a few queries, bound by reading the cache.
+//
+// The heads that share keys are the rows of one tensor-core tile. The keys are split over blocks and then
+// over warps, and each warp streams its own with no barrier. The parts merge in a fixed order.
+#pragma once
+
+#include "attention/scheduler.cuh"
+#include "attention/softmax.cuh"
+#include "attention/tiles.h"
+#include "device/shared_tile.cuh"
+#include "host/launch.cuh"
+#include "ptx/grid_dependency.cuh"
+
+namespace ltx::attention {
+// Each arch's source needs kernels of its own, under its own symbols.
+namespace {
+
+// Blocks run (sample, tile of rows, split, kv head): neighbours read neighbouring bytes of the cache.
+struct DecodeGrid {
+  Divisor<uint32_t> kv_heads, splits, row_tiles, group;
+};
+
+// The workspace holds every split's normalised output, then every split's log2_sum.
+__device__ __forceinline__ float* split_log_sums(const Params& p, int splits) {
+  return p.workspace + int64_t{p.batch} * p.queries * p.heads * splits * p.head_size;
+}
+
+template <class T, class Tiles>
+__global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
+    const __grid_constant__ Params p, const __grid_constant__ DecodeGrid grid) {
+  constexpr int D = Tiles::kHeadSize, kKeys = Tiles::kKeys, kStages = Tiles::kStages, kWarps = Tiles::kWarps;
+  using Tile = SharedTile<kKeys, D>;
+  constexpr int kWarpBytes = 2 * Tile::kBytes * kStages;
+  extern __shared__ __align__(128) char decode_memory[];
+  __shared__ float log_sums[kWarps][kWarpRows];
+
+  const int warp = threadIdx.x / kWarpSize;
+  const Division<uint32_t> by_head = divide(blockIdx.x, grid.kv_heads);
+  const Division<uint32_t> by_split = divide(by_head.quotient, grid.splits);
+  const Division<uint32_t> by_tile = divide(by_split.quotient, grid.row_tiles);
+  const int sample = by_tile.quotient, split = by_split.remainder, kv_head = by_head.remainder;
+  const int splits = grid.splits.value;
+  const int first_row = by_tile.remainder * kWarpRows;
+  const int rows = min(kWarpRows, p.queries * static_cast<int>(grid.group.value) - first_row);
+  // (query, head) of a row of the tile. Rows past the end repeat the last.
+  const auto place_of = [&](int row) {
+    const Division<uint32_t> by_group = divide<uint32_t>(first_row + min(row, rows - 1), grid.group);
+    return make_int2(by_group.quotient, kv_head * grid.group.value + by_group.remainder);
+  };
+  const int2 places[2] = {place_of(thread_first_row()), place_of(thread_first_row() + 8)};
+  const auto split_of = [&](const Keys& keys) {
+    const Range all = keys.tiles_seen_by<kKeys>({0, p.queries});
+    const int each = divide<uint32_t>(all.end - all.begin + splits - 1, grid.splits).quotient;
+    return Range{all.begin + split * each, min(all.begin + (split + 1) * each, all.end)};
+  };
+
+  // The first keys and values start for L2 while the kernel before this one ends. That is safe even if
+  // it is still writing them or the length: nothing is kept, and any length is within the cache.
+  ptx::release_next_grid();
+  const Keys guess(p, sample);
+  const Range early = split_of(guess);
+  const int early_end = min(min(early.end, early.begin + kWarps * kStages) * kKeys, guess.length);
+  for (int key = early.begin * kKeys + threadIdx.x; key < early_end; key += kWarps * kWarpSize) {
+    for (int column = 0; column < p.head_size; column += 64) {
+      ptx::prefetch_line_to_l2(head_start<T>(p.k, sample, key, kv_head) + column);
+      ptx::prefetch_line_to_l2(head_start<T>(p.v, sample, key, kv_head) + column);
+    }
+  }
+  ptx::wait_for_prior_grid();
+
+  const Keys keys(p, sample);
+  const Range tiles = split_of(keys);
+  const uint32_t own_memory = ptx::shared_address(decode_memory) + warp * kWarpBytes;
+  const auto tile_at = [&](int stage, int which) {
+    return Tile{own_memory + (2 * stage + which) * Tile::kBytes};
+  };
+  const auto load = [&](int stage, int tile) {
+    const auto load_one = [&](int which, const Heads& from) {
+      tile_at(stage, which)
+          .template load<kWarpSize>(head_start<T>(from, sample, tile * kKeys, kv_head), from.token_stride,
+                                    keys.length - tile * kKeys, p.head_size);
+    };
+    if (tile < tiles.end) load_one(0, p.k), load_one(1, p.v);
+    ptx::commit_copies();
+  };
+
+  uint32_t queries[D / 16][4];
+#pragma unroll
+  for (int i = 0; i < D / 4; ++i) {
+    const int column = column_of(2 * i) + thread_first_column();
+    const T* from = head_start<T>(p.q, sample, places[i % 2].x, places[i % 2].y) + column;
+    queries[i / 4][i % 4] = column < p.head_size ? *reinterpret_cast<const uint32_t*>(from) : 0;
+  }
+#pragma unroll 1
+  for (int stage = 0; stage < kStages; ++stage) load(stage, tiles.begin + warp + stage * kWarps);
+
+  const auto query_fragment = [&](int, int step, uint32_t (&to)[4]) {
+    memcpy(to, queries[step], sizeof(to));
+  };
+  Softmax<T> softmax;
+  float out[1][D / 2] = {};
+#pragma unroll 1
+  for (int tile = tiles.begin + warp, stage = 0; tile < tiles.end;
+       tile += kWarps, stage = (stage + 1) % kStages) {
+    ptx::wait_for_copies<kStages - 1>();
+    __syncwarp();
+    float scores[1][kKeys / 2] = {};
+    multiply_by_rows<T>(scores, query_fragment, tile_at(stage, 0));
+    if (p.mask.data) {
+      add_mask(scores[0], p, tile * kKeys, {p.mask, sample, places[0].y, places[0].x},
+               {p.mask, sample, places[1].y, places[1].x});
+    }
+    hide_unseen(scores[0], tile * kKeys, keys.seen_by(places[0].x), keys.seen_by(places[1].x));
+    const float scale = p.mask.data ? 1.0f : p.scale * kLog2E;
+    uint32_t weights[1][kKeys / 4];
+    if (!softmax.try_lazy_step(scores[0], scale, weights[0]))
+      softmax.step(scores[0], scale, weights[0]).apply(out[0]);
+    multiply_by_columns<T>(out, weights, tile_at(stage, 1));
+    __syncwarp();
+    load(stage, tile + kStages * kWarps);
+  }
+
+  // Each warp leaves its result in its own stages, which no copy is writing any more.
+  const auto partial = [&](int of_warp, int row) {
+    return reinterpret_cast<float*>(decode_memory + of_warp * kWarpBytes) + row * D;
+  };
+  softmax.finish().apply(out[0]);
+#pragma unroll
+  for (int i = 0; i < D / 2; i += 2) {
+    const int row = thread_first_row() + 8 * row_of(i);
+    if (row < rows)
+      *reinterpret_cast<float2*>(partial(warp, row) + column_of(i) + thread_first_column()) = {out[0][i],
+                                                                                               out[0][i + 1]};
+  }
+  if (thread_first_column() == 0) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      log_sums[warp][thread_first_row() + 8 * row] = log2_sum(softmax.reference[row], softmax.total[row]);
+  }
+  __syncthreads();
+
+#pragma unroll 1
+  for (int item = threadIdx.x; item < rows * (D / 4); item += kWarps * kWarpSize) {
+    const int row = item / (D / 4), column = item % (D / 4) * 4;
+    if (column >= p.head_size) continue;
+    float largest = -FLT_MAX, total = 0.0f;
+#pragma unroll
+    for (int each = 0; each < kWarps; ++each) largest = fmaxf(largest, log_sums[each][row]);
+    Floats<4> merged{};
+#pragma unroll
+    for (int each = 0; each < kWarps; ++each) {
+      const float weight = ptx::exp2(log_sums[each][row] - largest);
+      merged = merged + ltx::load<float, 4>(partial(each, row) + column).floats() * weight;
+      total += weight;
+    }
+    merged = merged * inverse_or_zero(total);
+
+    const int2 place = place_of(row);
+    const int64_t out_row = output_row(p, sample, place.x, place.y);
+    if (splits == 1) {
+      store(static_cast<T*>(p.out) + out_row * p.head_size + column, pack<T>(merged));
+      if (column == 0) write_lse(p, sample, place.y, place.x, log2_sum(largest, total));
+    } else {
+      store(p.workspace + (out_row * splits + split) * p.head_size + column, pack<float>(merged));
+      if (column == 0) split_log_sums(p, splits)[out_row * splits + split] = log2_sum(largest, total);
+    }
+  }
+}
+
+// A block for each row of the output, a thread for each column.
+template <class T>
+__global__ __launch_bounds__(kMaxHeadSize) void merge_splits(const __grid_constant__ Params p,
+                                                             const int splits) {
+  constexpr int kSplitsPerLane = kMaxSplits / kWarpSize;
+  constexpr int kAtOnce = 16;
+  const int64_t row = blockIdx.x;
+  const int lane = threadIdx.x % kWarpSize;
+  const float* own =
+      p.workspace + row * splits * p.head_size + min(static_cast<int>(threadIdx.x), p.head_size - 1);
+  ptx::release_next_grid();
+  ptx::wait_for_prior_grid();
+
+  float weights[kSplitsPerLane], partials[kAtOnce];
+  const auto load_partials = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      partials[i] = first + i < splits ? own[(first + i) * p.head_size] : 0.0f;
+  };
+#pragma unroll
+  for (int i = 0; i < kSplitsPerLane; ++i) {
+    const int split = lane + i * kWarpSize;
+    weights[i] = split < splits ? split_log_sums(p, splits)[row * splits + split] : -INFINITY;
+  }
+  load_partials(0);
+
+  float largest = -FLT_MAX, total = 0.0f, merged = 0.0f;
+#pragma unroll
+  for (const float log_sum : weights) largest = fmaxf(largest, log_sum);
+  largest = warp_max(largest);
+#pragma unroll
+  for (float& weight : weights) total += weight = ptx::exp2(weight - largest);
+  total = warp_sum(total);
+#pragma unroll
+  for (int first = 0; first < kMaxSplits; first += kAtOnce) {
+    if (first >= splits) break;
+    if (first > 0) load_partials(first);
+#pragma unroll
+    for (int split = first; split < first + kAtOnce; ++split) {
+      merged = fmaf(partials[split - first],
+                    __shfl_sync(kFullWarp, weights[split / kWarpSize], split % kWarpSize), merged);
+    }
+  }
+
+  if (threadIdx.x < p.head_size)
+    static_cast<T*>(p.out)[row * p.head_size + threadIdx.x] = static_cast<T>(merged * inverse_or_zero(total));
+  if (threadIdx.x == 0 && p.lse) {
+    const uint32_t token = blockIdx.x / p.heads;
+    write_lse(p, token / p.queries, blockIdx.x % p.heads, token % p.queries, log2_sum(largest, total));
+  }
+}
+
+template <class T, class Tiles>
+Status launch_decode(const Params& p, int splits, Stream stream) {
+  const int group = p.heads / p.kv_heads;
+  const int row_tiles = ceil_div(p.queries * group, kWarpRows);
+  using By = Divisor<uint32_t>;
+  const DecodeGrid grid{By(p.kv_heads), By(splits), By(row_tiles), By(group)};
+  const LaunchShape shape{dim3(p.batch * row_tiles * splits * p.kv_heads), dim3(Tiles::kWarps * kWarpSize),
+                          decode_shared_bytes<Tiles>()};
+  const Status status = launch<decode_attention<T, Tiles>>(shape, stream, p, grid);
+  if (!status.ok() || splits == 1) return status;
+  return launch<merge_splits<T>>(
+      {dim3(p.batch * p.queries * p.heads), dim3(round_up(p.head_size, kWarpSize))}, stream, p, splits);
+}
+
+}  // namespace
+}  // namespace ltx::attention

@@ -1,0 +1,132 @@
+// Attention in fp32 on the ordinary cores: for fp32 inputs, and for bf16 on sm_75.
+//
+// A warp has a few queries. For the scores a lane is a key; for the output it is every 32nd column.
+#include "attention/launchers.h"
+#include "attention/scheduler.cuh"
+#include "attention/softmax.cuh"
+#include "attention/tiles.h"
+#include "host/launch.cuh"
+#include "ptx/grid_dependency.cuh"
+
+namespace ltx::attention {
+namespace {
+
+constexpr int kRows = PlainTiles::kRowsPerWarp;
+constexpr int kKeys = PlainTiles::kKeys;
+constexpr int kQueries = PlainTiles::kWarps * kRows;
+constexpr int kThreads = PlainTiles::kWarps * kWarpSize;
+constexpr int kColumnsPerLane = kMaxHeadSize / kWarpSize;
+using SharedRow = float[PlainTiles::kRowFloats];
+
+// Rows from `valid` on become zero. Barriers on both sides let tiles take turns in one buffer.
+template <class T>
+__device__ void load_rows(SharedRow* to, int rows, const T* from, int64_t stride, int valid, int head_size) {
+  __syncthreads();
+  const int quads = head_size / 4;
+  for (int item = threadIdx.x; item < rows * quads; item += kThreads) {
+    const int row = item / quads, column = item % quads * 4;
+    const Floats<4> values = row < valid ? load<T, 4>(from + row * stride + column).floats() : Floats<4>{};
+    reinterpret_cast<Packed<float, 4>&>(to[row][column]) = pack<float>(values);
+  }
+  __syncthreads();
+}
+
+template <class T>
+__global__ __launch_bounds__(kThreads) void plain_attention(const __grid_constant__ Params p,
+                                                            const __grid_constant__ Scheduler scheduler) {
+  extern __shared__ __align__(16) SharedRow plain_memory[];
+  SharedRow* const q = plain_memory;
+  SharedRow* const keys_or_values = q + kQueries;
+  const int lane = threadIdx.x % kWarpSize;
+  const int first_row = threadIdx.x / kWarpSize * kRows;
+  const Work work = scheduler.work(blockIdx.x);
+  ptx::wait_for_prior_grid();
+
+  const Keys keys(p, work.sample);
+  const Range tiles = keys.tiles_seen_by<kKeys>(work.queries);
+  const auto load_tile = [&](const Heads& from, int tile) {
+    load_rows(keys_or_values, kKeys, head_start<T>(from, work.sample, tile * kKeys, work.kv_head),
+              from.token_stride, keys.length - tile * kKeys, p.head_size);
+  };
+  load_rows(q, kQueries, head_start<T>(p.q, work.sample, work.queries.begin, work.head), p.q.token_stride,
+            work.queries.end - work.queries.begin, p.head_size);
+
+  float largest[kRows], total[kRows] = {}, out[kRows][kColumnsPerLane] = {};
+#pragma unroll
+  for (float& each : largest) each = -FLT_MAX;
+
+  for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+    load_tile(p.k, tile);
+    Floats<4> dots[kRows] = {};
+    for (int column = 0; column < p.head_size; column += 4) {
+      const Floats<4> key = load<float, 4>(&keys_or_values[lane][column]).floats();
+#pragma unroll
+      for (int row = 0; row < kRows; ++row)
+        dots[row] = fma(load<float, 4>(&q[first_row + row][column]).floats(), key, dots[row]);
+    }
+
+    float weights[kRows], shrink[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const int query = work.queries.begin + first_row + row, key = tile * kKeys + lane;
+      const Range seen = keys.seen_by(query);
+      float score = -INFINITY;
+      if (query < p.queries && key >= seen.begin && key < seen.end) {
+        const float bias =
+            p.mask.data ? MaskRow(p.mask, work.sample, work.head, query).bias(p.mask, key) : 0.0f;
+        score = fmaf(sum(dots[row]), p.scale * kLog2E, bias);
+      }
+      const float raised = fmaxf(largest[row], warp_max(score));
+      shrink[row] = exp2f(largest[row] - raised);
+      weights[row] = exp2f(score - raised);
+      total[row] = fmaf(total[row], shrink[row], weights[row]);
+      largest[row] = raised;
+    }
+
+    load_tile(p.v, tile);
+    float weighted[kRows][kColumnsPerLane] = {};  // apart from `out`, which keeps long sums accurate
+    for (int key = 0; key < kKeys; ++key) {
+      float weight[kRows];
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) weight[row] = __shfl_sync(kFullWarp, weights[row], key);
+#pragma unroll
+      for (int i = 0; i < kColumnsPerLane; ++i) {
+        if (i * kWarpSize >= p.head_size) break;
+        const float value = keys_or_values[key][min(lane + i * kWarpSize, p.head_size - 1)];
+#pragma unroll
+        for (int row = 0; row < kRows; ++row) weighted[row][i] = fmaf(weight[row], value, weighted[row][i]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kRows * kColumnsPerLane; ++i) {
+      out[i % kRows][i / kRows] =
+          fmaf(out[i % kRows][i / kRows], shrink[i % kRows], weighted[i % kRows][i / kRows]);
+    }
+  }
+
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    const int query = work.queries.begin + first_row + row;
+    const float row_total = warp_sum(total[row]);
+    if (query >= p.queries) continue;
+    T* to = static_cast<T*>(p.out) + output_row(p, work.sample, query, work.head) * p.head_size;
+#pragma unroll
+    for (int i = 0; i < kColumnsPerLane; ++i) {
+      if (lane + i * kWarpSize < p.head_size)
+        to[lane + i * kWarpSize] = static_cast<T>(out[row][i] * inverse_or_zero(row_total));
+    }
+    if (lane == 0) write_lse(p, work.sample, work.head, query, log2_sum(largest[row], row_total));
+  }
+}
+
+}  // namespace
+
+Status launch_plain(const Params& p, const Plan&, const DeviceFacts& device, Stream stream) {
+  const Scheduler scheduler(p, kQueries, device);
+  const LaunchShape shape{dim3(scheduler.tiles()), dim3(kThreads), PlainTiles::kSharedBytes};
+  return dispatch_dtype(p.dtype, [&](auto element) {
+    return launch<plain_attention<decltype(element)>>(shape, stream, p, scheduler);
+  });
+}
+
+}  // namespace ltx::attention

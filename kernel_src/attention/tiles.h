@@ -1,0 +1,85 @@
+// The kernels' tile sizes and options, for the plan and the kernels alike. To try others, derive from a
+// struct and hide its members: that is what benchmarks/tune does.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+namespace ltx::attention {
+
+constexpr int kWarpRows = 16;  // of one tensor-core tile
+
+template <int D>
+struct WgmmaTiles {
+  static constexpr int kHeadSize = D;
+  static constexpr int kWarpgroups = D == 64 ? 3 : 2;  // consumers, of 64 queries each
+  static constexpr int kKeys = 128;
+  static constexpr int kStages = D == 64 ? 3 : 2;  // of keys, and of values
+  static constexpr int kQueryStages = 2;
+  static constexpr bool kPipelined = D != 64;  // a tile's softmax runs under the product of the tile before
+  static constexpr bool kPingPong = D == 64;   // warpgroups take turns at the tensor cores
+  static constexpr bool kPersistent = true;
+  static constexpr bool kLazyMax = true;  // see Softmax
+};
+
+template <class Tiles>
+constexpr int wgmma_shared_bytes() {
+  constexpr int kRows =
+      64 * Tiles::kWarpgroups * (Tiles::kQueryStages + 1) + 2 * Tiles::kStages * Tiles::kKeys;
+  constexpr int kBarrierBytes = 256;
+  return 2 * Tiles::kHeadSize * kRows + 4 * Tiles::kStages * Tiles::kKeys + kBarrierBytes;
+}
+
+// All fit Turing's 64 KB.
+template <int D>
+struct MmaTiles {
+  static constexpr int kHeadSize = D;
+  static constexpr int kWarps = 4;
+  static constexpr int kRowTiles = D <= 128 ? 2 : 1;  // for each warp; two share every read of K and V
+  static constexpr int kKeys = 8192 / D;
+};
+
+// Reading a mask takes the registers of a second tile of rows.
+template <int D>
+struct MaskedMmaTiles : MmaTiles<D> {
+  static constexpr int kRowTiles = 1;
+  static constexpr int kKeys = std::min(MmaTiles<D>::kKeys, 64);
+};
+
+template <class Tiles>
+constexpr int mma_shared_bytes() {
+  return 2 * Tiles::kHeadSize * (Tiles::kWarps * Tiles::kRowTiles * kWarpRows + 2 * Tiles::kKeys);
+}
+
+template <int D, bool kTuring>
+struct DecodeTiles {
+  static constexpr int kHeadSize = D;
+  static constexpr int kWarps = D <= 128 ? 4 : 2;
+  static constexpr int kKeys = D == 64 ? 32 : 16;  // for each warp
+  static constexpr int kStages = kTuring ? 1 : 3;  // 96 KB: two blocks on an H100's SM, one on an RTX card's
+};
+
+template <class Tiles>
+constexpr int decode_shared_bytes() {
+  return 2 * Tiles::kHeadSize * 2 * Tiles::kKeys * Tiles::kStages * Tiles::kWarps;
+}
+
+constexpr int kMaxSplits = 64;
+
+struct PlainTiles {
+  static constexpr int kWarps = 4;
+  static constexpr int kRowsPerWarp = 4;
+  static constexpr int kKeys = 32;
+  static constexpr int kRowFloats = 256 + 4;  // padded against bank conflicts
+  static constexpr int kSharedBytes = 4 * kRowFloats * (kWarps * kRowsPerWarp + kKeys);
+};
+
+// Calls `body` with the padded head size as a type.
+template <class Body>
+auto dispatch_head_size(int padded_size, Body body) {
+  if (padded_size == 64) return body(std::integral_constant<int, 64>{});
+  if (padded_size == 128) return body(std::integral_constant<int, 128>{});
+  return body(std::integral_constant<int, 256>{});
+}
+
+}  // namespace ltx::attention
