@@ -1,0 +1,12 @@
+// One launcher for each source. They are weak: a build for a single arch leaves some out.
+#pragma once
+
+#include "gemm/api.h"
+
+namespace ltx::gemm {
+
+using Launcher = Status(const Params& params, const Plan& plan, const DeviceFacts& device, Stream stream);
+
+__attribute__((weak)) Launcher launch_plain, launch_sm75, launch_sm80, launch_sm90;
+
+}  // namespace ltx::gemm

@@ -1,0 +1,56 @@
+#include <initializer_list>
+#include <limits>
+
+#include "gemm/tiles.h"
+#include "rowwise/plan.h"
+
+namespace ltx::gemm {
+namespace {
+
+// What a tile costs beyond its tokens, in tokens: a narrow tile reads more bytes for each product.
+constexpr int kTileOverhead = 24;
+
+bool is_aligned(const Matrix& matrix, int rows) {
+  return reinterpret_cast<uintptr_t>(matrix.data) % kVectorBytes == 0 &&
+         (rows == 1 || (matrix.stride > 0 && matrix.stride % 8 == 0));
+}
+
+bool fits_tensor_cores(const Params& p, const DeviceFacts& device) {
+  bool fits =
+      has_tensor_cores(device, p.dtype) && p.depth > 0 && p.depth % 8 == 0 && is_aligned(p.x, p.tokens);
+  for (int i = 0; i < p.count; ++i) fits &= is_aligned(p.projections[i].weight, p.projections[i].features);
+  return fits;
+}
+
+}  // namespace
+
+bool has_vector_epilogue(const Params& p) {
+  const int lanes = vector_lanes(p.dtype);
+  bool vector = true;
+  for (int i = 0; i < p.count; ++i) vector &= p.projections[i].features % lanes == 0;
+  for (const rowwise::Operand* input : {&p.gate, &p.gate_table, &p.residual}) {
+    vector &= rowwise::is_vectorizable(*input, lanes) && rowwise::is_narrow(*input);
+  }
+  return vector;
+}
+
+Plan make_plan(const Params& p, const DeviceFacts& device) {
+  if (!fits_tensor_cores(p, device)) return {Kernel::kPlain, false, PlainTiles::kTokens, 0};
+  if (device.arch != 90) return {Kernel::kMma, device.arch < 80, MmaTiles::kTokens, MmaTiles::kSharedBytes};
+
+  // The tile whose last round leaves the fewest SMs idle.
+  Plan best;
+  int64_t least = std::numeric_limits<int64_t>::max();
+  for_each_wgmma_tiles([&](auto tiles) {
+    using Tiles = decltype(tiles);
+    const int64_t units =
+        int64_t{ceil_div(p.tokens, Tiles::kTokens)} * ceil_div(feature_tiles(p), Tiles::kCluster);
+    const int64_t cost =
+        ceil_div(units, device.multiprocessors / Tiles::kCluster) * (Tiles::kTokens + kTileOverhead);
+    if (cost < least)
+      least = cost, best = {Kernel::kWgmma, false, Tiles::kTokens, wgmma_shared_bytes<Tiles>()};
+  });
+  return best;
+}
+
+}  // namespace ltx::gemm
