@@ -1,0 +1,57 @@
+// What every binding needs from a tensor. The checks here keep a kernel inside its memory whoever
+// calls the op; the Python layer has checked users' arguments before.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "host/device_facts.h"
+#include "host/dtype.h"
+#include "host/status.h"
+
+namespace ltx::bindings {
+
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Sizes = std::vector<int64_t>;
+
+[[noreturn]] void fail(const char* argument, const std::string& problem);
+
+inline void require(bool condition, const char* argument, const char* problem) {
+  if (!condition) fail(argument, problem);
+}
+
+void check(const char* op, Status status);
+
+Dtype dtype_of(const char* argument, const Tensor& tensor);
+
+Sizes sizes_of(const Tensor& tensor);
+
+// The strides of `tensor` expanded to `sizes`. A dimension of one element gets stride zero.
+Sizes broadcast_strides(const char* argument, const Tensor& tensor, const Sizes& sizes);
+
+// A contiguous tensor on the device of `like`, and of its dtype unless one is given.
+Tensor allocate(const Tensor& like, const Sizes& sizes, std::optional<Dtype> dtype = std::nullopt);
+
+// `tensor` broadcast to `sizes`, in new memory.
+Tensor contiguous_copy(const char* argument, const Tensor& tensor, const Sizes& sizes);
+
+// Makes the device of an op's first input current, and knows the caller's stream on it.
+class DeviceScope {
+ public:
+  DeviceScope(const char* argument, const Tensor& tensor);
+
+  void require_here(const char* argument, const Tensor& tensor) const;
+  // As those of an older card if `arch` is not zero.
+  DeviceFacts facts(int64_t arch) const;
+  Stream stream() const;
+
+ private:
+  int32_t index_;
+  torch::stable::accelerator::DeviceGuard guard_;
+};
+
+}  // namespace ltx::bindings

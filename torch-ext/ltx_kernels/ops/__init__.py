@@ -1,0 +1,1 @@
+"""The public functions check their arguments, then call a registered op."""

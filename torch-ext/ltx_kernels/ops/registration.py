@@ -1,0 +1,92 @@
+"""Completes an op that C++ declares with its CPU kernel, its fake and its gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .._ops import add_op_namespace_prefix, ops
+
+HAS_CUDA_KERNELS = torch._C._dispatch_has_kernel_for_dispatch_key(add_op_namespace_prefix("rmsnorm"), "CUDA")
+CPU_VARIANT = "this is the CPU variant of ltx-kernels, which has no CUDA kernels"
+
+
+def like_first(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def like_first_two(x: Tensor, y: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), y.new_empty(y.shape)
+
+
+def register(reference: Callable[..., Any], fake: Callable[..., Any] = like_first) -> Callable[..., Any]:
+    """Returns a function that calls the op, which has the name and the arguments of `reference`."""
+    name = add_op_namespace_prefix(reference.__name__)
+
+    def on_cpu(*args: object) -> Any:
+        result = reference(*args)
+        return (
+            result.contiguous() if isinstance(result, Tensor) else tuple(part.contiguous() for part in result)
+        )
+
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return _recompute_gradients(reference, ctx, grads)
+
+    torch.library.impl(name, "CPU", on_cpu)
+    if not HAS_CUDA_KERNELS:
+        torch.library.impl(name, "CUDA", _refuse_cuda)
+    torch.library.register_fake(name, fake)
+    torch.library.register_autograd(name, backward, setup_context=_save_inputs)
+    op = getattr(ops, reference.__name__).default
+
+    def call(*args: object) -> Any:
+        if is_forward_mode():  # PyTorch would drop the tangents without a word
+            raise NotImplementedError(f"{reference.__name__} has no forward-mode derivative")
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return op(*args)
+        with torch._C._AutoDispatchBelowAutograd():  # spares a round trip through Python
+            return op(*args)
+
+    return call
+
+
+def is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def _refuse_cuda(*_: object) -> NoReturn:
+    raise RuntimeError(f"got a CUDA tensor, but {CPU_VARIANT}")
+
+
+def _save_inputs(ctx: Any, inputs: tuple[object, ...], output: object) -> None:
+    ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in inputs))
+    ctx.constants = [None if isinstance(each, Tensor) else each for each in inputs]
+
+
+def _recompute_gradients(
+    reference: Callable[..., Any], ctx: Any, grads: tuple[Tensor, ...]
+) -> tuple[Tensor | None, ...]:
+    differentiate_again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views tell apart the two roles of a tensor that was passed twice.
+        inputs = [
+            constant if tensor is None else tensor.view_as(tensor)
+            for tensor, constant in zip(ctx.saved_tensors, ctx.constants)
+        ]
+        result = reference(*inputs)
+    outputs = [result] if isinstance(result, Tensor) else result
+    live = [index for index, output in enumerate(outputs) if output.requires_grad]
+    found = iter(
+        torch.autograd.grad(
+            [outputs[index] for index in live],
+            [each for each, needed in zip(inputs, ctx.needs_input_grad) if needed],
+            [grads[index] for index in live],
+            create_graph=differentiate_again,
+            allow_unused=True,
+        )
+    )
+    return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)

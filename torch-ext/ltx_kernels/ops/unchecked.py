@@ -1,0 +1,59 @@
+"""The registered ops, with the arguments of their references.
+
+Patches call these directly. They have looked at their tensors already, and at small sizes a step is
+bound by Python, not by the GPU. Those with no checked twin are private.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..reference import activations, norms, rotary
+from ..reference.attention import attention as attention_reference
+from ..reference.linear import linear as linear_reference
+from ..reference.linear import linear_glu as glu_reference
+from ..reference.linear import linear_qkv as qkv_reference
+from .registration import like_first_two, register
+
+
+def _like_half(x: Tensor, tanh: bool) -> Tensor:
+    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+
+
+def _like_attention(q: Tensor, *others: object) -> tuple[Tensor, Tensor]:
+    return_lse = others[-2]
+    lse_shape = (q.shape[0], q.shape[2], q.shape[1]) if return_lse else (0,)
+    return q.new_empty(q.shape), q.new_empty(lse_shape, dtype=torch.float32)
+
+
+def _like_product(x: Tensor, weight: Tensor, *_: object) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+def _like_qkv(x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    return tuple(_like_product(x, weight) for weight in others[:6:2])
+
+
+rmsnorm = register(norms.rmsnorm)
+add_rmsnorm = register(norms.add_rmsnorm, like_first_two)
+layernorm = register(norms.layernorm)
+adaln = register(norms.adaln)
+add_adaln = register(norms.add_adaln, like_first_two)
+gated_add = register(norms.gated_add)
+
+gelu = register(activations.gelu)
+geglu = register(activations.geglu, _like_half)
+silu = register(activations.silu)
+swiglu = register(activations.swiglu)
+
+rope = register(rotary.rope)
+rope_qk = register(rotary.rope_qk, like_first_two)
+norm_rope_qk = register(rotary.norm_rope_qk, like_first_two)
+rope_3d = register(rotary.rope_3d)
+
+attention = register(attention_reference, _like_attention)
+
+linear = register(linear_reference, _like_product)
+linear_qkv = register(qkv_reference, _like_qkv)
+linear_glu = register(glu_reference, _like_product)

@@ -1,0 +1,85 @@
+// Schemas and CUDA kernels of all ops. The Python package adds their CPU kernels, fakes and gradients.
+#include <torch/csrc/stable/library.h>
+
+#include "bindings/attention.h"
+#include "bindings/gemm.h"
+#include "bindings/rowwise.h"
+#include "registration.h"
+
+STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
+  ops.def("rmsnorm(Tensor x, Tensor? weight, float eps) -> Tensor");
+  ops.def("add_rmsnorm(Tensor x, Tensor residual, Tensor? weight, float eps) -> (Tensor, Tensor)");
+  ops.def("layernorm(Tensor x, Tensor? weight, Tensor? bias, float eps) -> Tensor");
+  ops.def(
+      "adaln(Tensor x, Tensor scale, Tensor? scale_table, Tensor shift, Tensor? shift_table, Tensor? weight, "
+      "float eps, bool centered) -> Tensor");
+  ops.def(
+      "add_adaln(Tensor x, Tensor residual, Tensor? gate, Tensor? gate_table, Tensor scale, Tensor? "
+      "scale_table, "
+      "Tensor shift, Tensor? shift_table, Tensor? weight, float eps, bool centered) -> (Tensor, Tensor)");
+
+  ops.def("gelu(Tensor x, bool tanh) -> Tensor");
+  ops.def("geglu(Tensor x, bool tanh) -> Tensor");
+  ops.def("silu(Tensor x) -> Tensor");
+  ops.def("swiglu(Tensor gate, Tensor up) -> Tensor");
+  ops.def("gated_add(Tensor x, Tensor residual, Tensor gate, Tensor gate_table) -> Tensor");
+
+  ops.def("rope(Tensor x, Tensor cos, Tensor sin, bool interleaved) -> Tensor");
+  ops.def("rope_qk(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved) -> (Tensor, Tensor)");
+  ops.def(
+      "norm_rope_qk(Tensor q, Tensor k, Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, float "
+      "eps, "
+      "bool interleaved) -> (Tensor, Tensor)");
+  ops.def("rope_3d(Tensor x, SymInt height, SymInt width, SymInt[] axis_dims, float theta) -> Tensor");
+
+  ops.def(
+      "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths, float scale, bool causal, "
+      "SymInt window, bool return_lse, int arch) -> (Tensor, Tensor)");
+  ops.def(
+      "attention_plan(int batch, int queries, int keys, int heads, int kv_heads, int head_size, int dtype, "
+      "int arch, int multiprocessors) -> (int, int, int)");
+
+  ops.def(
+      "linear(Tensor x, Tensor weight, Tensor? bias, int activation, Tensor? gate, Tensor? gate_table, "
+      "Tensor? residual, int arch) -> Tensor");
+  ops.def(
+      "linear_qkv(Tensor x, Tensor q_weight, Tensor? q_bias, Tensor k_weight, Tensor? k_bias, Tensor "
+      "v_weight, Tensor? v_bias, int arch) -> (Tensor, Tensor, Tensor)");
+  ops.def(
+      "linear_glu(Tensor x, Tensor gate_weight, Tensor? gate_bias, Tensor up_weight, Tensor? up_bias, int "
+      "activation, int arch) -> Tensor");
+  ops.def(
+      "linear_plan(int tokens, int features, int depth, int dtype, int arch, int multiprocessors) -> (int, "
+      "int, int)");
+}
+
+STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, ops) {
+  ops.impl("attention_plan", TORCH_BOX(&ltx::bindings::attention_plan));
+  ops.impl("linear_plan", TORCH_BOX(&ltx::bindings::linear_plan));
+}
+
+#if defined(CUDA_KERNEL)
+STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
+  using namespace ltx;
+  ops.impl("rmsnorm", TORCH_BOX(&bindings::rmsnorm));
+  ops.impl("add_rmsnorm", TORCH_BOX(&bindings::add_rmsnorm));
+  ops.impl("layernorm", TORCH_BOX(&bindings::layernorm));
+  ops.impl("adaln", TORCH_BOX(&bindings::adaln));
+  ops.impl("add_adaln", TORCH_BOX(&bindings::add_adaln));
+  ops.impl("gelu", TORCH_BOX(&bindings::gelu));
+  ops.impl("geglu", TORCH_BOX(&bindings::geglu));
+  ops.impl("silu", TORCH_BOX(&bindings::silu));
+  ops.impl("swiglu", TORCH_BOX(&bindings::swiglu));
+  ops.impl("gated_add", TORCH_BOX(&bindings::gated_add));
+  ops.impl("rope", TORCH_BOX(&bindings::rope));
+  ops.impl("rope_qk", TORCH_BOX(&bindings::rope_qk));
+  ops.impl("norm_rope_qk", TORCH_BOX(&bindings::norm_rope_qk));
+  ops.impl("rope_3d", TORCH_BOX(&bindings::rope_3d));
+  ops.impl("attention", TORCH_BOX(&bindings::attention));
+  ops.impl("linear", TORCH_BOX(&bindings::linear));
+  ops.impl("linear_qkv", TORCH_BOX(&bindings::linear_qkv));
+  ops.impl("linear_glu", TORCH_BOX(&bindings::linear_glu));
+}
+#endif
+
+REGISTER_EXTENSION(TORCH_EXTENSION_NAME)
