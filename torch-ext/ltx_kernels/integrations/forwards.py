@@ -1,0 +1,124 @@
+"""A patch is a callable that stands where a module's own `forward` stood, beneath any hooks."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from types import MethodType
+from typing import Any, ClassVar
+
+from torch import nn
+
+
+def defining_class(module: nn.Module) -> type:
+    """The class whose `forward` the module runs. FSDP and parametrizations subclass it."""
+    return next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+
+
+def qualified_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def code_objection(
+    function: Callable[..., Any], owner: type, module: nn.Module, signatures: tuple[str, ...], reads: str
+) -> str | None:
+    """Why `function`, a method of `owner` that works on `module`, is not the code that a patch mirrors."""
+    original = inspect.unwrap(function)
+    if getattr(original, "__globals__", {}).get("__name__") != owner.__module__:
+        return "its class has been modified"
+    parameters = list(inspect.signature(original).parameters)[1:]
+    if parameters not in [signature.split() for signature in signatures]:
+        return f"unknown signature ({', '.join(parameters)})"
+    state = {*vars(module), *module._modules, *module._parameters, *module._buffers}
+    unknown = state.intersection(original.__code__.co_names).difference(reads.split())
+    return f"it uses {', '.join(sorted(unknown))}, unknown to the patch" if unknown else None
+
+
+_ALIVE: weakref.WeakSet[Patch] = weakref.WeakSet()
+
+
+class Patch:
+    """Subclasses define `__call__`, which gives the module's own result for any arguments."""
+
+    summary: ClassVar[str]  # for the report
+    signatures: ClassVar[tuple[str, ...]]  # the stock parameter lists that the patch mirrors
+    reads: ClassVar[str]  # the module's attributes that stock code may use
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        _ALIVE.add(self)
+
+    @classmethod
+    def objection(cls, module: nn.Module) -> str | None:
+        """Why this module must stay as it is."""
+        return code_objection(type(module).forward, defining_class(module), module, cls.signatures, cls.reads)
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Patch:
+        # The module's copy may still be empty, so __init__ cannot look at it.
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(vars(self), module=copy.deepcopy(self.module, memo))
+        _ALIVE.add(twin)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled model is the stock model: it must open where this build does not exist."""
+        return getattr, (self.module, "forward")
+
+
+class _Retired(Patch):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.stock(*args, **kwargs)
+
+
+def is_stock_forward(module: nn.Module, forward: object) -> bool:
+    return (
+        isinstance(forward, MethodType)
+        and forward.__func__ is type(module).forward
+        and forward.__self__ is module
+    )
+
+
+def _places(module: nn.Module) -> Iterator[tuple[object, str, object]]:
+    """(holder, attribute, value) wherever accelerate or diffusers may keep the innermost forward."""
+    yield module, "forward", module.forward
+    yield module, "_old_forward", vars(module).get("_old_forward")
+    for link in getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()):
+        yield link, "forward", link.forward
+        yield link, "original_forward", link.original_forward
+
+
+def is_patched(module: nn.Module) -> bool:
+    return any(
+        isinstance(value, Patch) and not isinstance(value, _Retired) for _, _, value in _places(module)
+    )
+
+
+def stock_places(module: nn.Module) -> list[tuple[object, str]]:
+    """Where a patch would go. Empty if an unfamiliar wrapper holds the module's forward."""
+    return [(holder, name) for holder, name, value in _places(module) if is_stock_forward(module, value)]
+
+
+def install(patch: Patch) -> None:
+    for holder, name in stock_places(patch.module):
+        setattr(holder, name, patch)
+
+
+def remove(modules: list[nn.Module]) -> None:
+    for module in modules:
+        for holder, name, value in _places(module):
+            if not isinstance(value, Patch):
+                continue
+            if holder is module and name == "forward":
+                del module.forward
+            else:
+                setattr(holder, name, MethodType(type(module).forward, module))
+    # A wrapper added after the patch may still hold it, out of our reach.
+    identities = {id(module) for module in modules}
+    for patch in list(_ALIVE):
+        if id(patch.module) in identities:
+            patch.__class__ = _Retired

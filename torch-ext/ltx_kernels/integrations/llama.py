@@ -1,0 +1,248 @@
+"""Llama, Mistral, Qwen2 and Qwen3, as in transformers.
+
+The output and down projections stay PyTorch's: they have nothing to fuse that cuBLAS cannot, and in a
+whole model it is faster on them.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.checks import can_broadcast
+from ..ops.unchecked import add_rmsnorm, attention, linear_glu, norm_rope_qk, rope_qk, swiglu
+from ..reference.linear import SILU
+from .choice import takes_our_attention, takes_our_product
+from .family import Family
+from .forwards import Patch, defining_class, qualified_name
+from .norms import TransformersRMSNorm, fusable_rmsnorm
+from .plain import are_alike, are_beside, bare_patch, is_plain_linear, needs_gradients, runs_stock
+from .products import project_qkv
+from .promotion import promote
+from .transformers_attention import align_keys, is_causal_call
+
+# transformers renamed the argument between 5.17 and 5.27.
+CACHE_NAMES = ("cache", "past_key_values")
+SDPA_SOURCE = "transformers.integrations.sdpa_attention"
+# What a model passes down to every attention function, and sdpa's ignores.
+BYSTANDERS = frozenset(
+    ("position_ids", "use_cache", "output_hidden_states", "return_dict", "num_items_in_batch")
+)
+SILU_CLASSES = ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation")
+
+
+class _TakesCache(Patch):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        parameters = inspect.signature(inspect.unwrap(type(module).forward)).parameters
+        self.cache_name, self.other_cache_name = CACHE_NAMES if "cache" in parameters else CACHE_NAMES[::-1]
+
+
+class Mlp(Patch):
+    summary = "SwiGLU"
+    signatures = ("x",)
+    reads = "gate_proj up_proj down_proj act_fn"
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.silu_class = type(module.act_fn)
+
+    @classmethod
+    def objection(cls, module: Any) -> str | None:
+        if qualified_name(type(module.act_fn)) not in SILU_CLASSES:
+            return f"its activation is {type(module.act_fn).__name__}, not SiLU"
+        return super().objection(module)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.module.down_proj(self._gated(x))
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        """`residual + mlp(x)`. The caller gives up `residual`, so the product may accumulate into it."""
+        down = self.module.down_proj
+        gated = self._gated(x)
+        if (
+            is_plain_linear(down, gated)
+            and down.bias is None
+            and are_alike(gated, residual)
+            and not needs_gradients(gated, residual, down.weight)
+        ):
+            residual.view(-1, residual.shape[-1]).addmm_(gated.reshape(-1, gated.shape[-1]), down.weight.t())
+            return residual
+        return residual + down(gated)
+
+    def _gated(self, x: Tensor) -> Tensor:
+        mlp = self.module
+        if type(mlp.act_fn) is not self.silu_class or not runs_stock(mlp.act_fn):
+            return mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)
+        first, second = mlp.gate_proj, mlp.up_proj
+        if takes_our_product(x, first, second):
+            return linear_glu(x, first.weight, first.bias, second.weight, second.bias, SILU, 0)
+        gate, up = first(x), second(x)
+        return swiglu(*promote(gate, up)) if are_beside(gate, up) else mlp.act_fn(gate) * up
+
+
+class Attention(_TakesCache):
+    summary = "RoPE of q and k, attention"
+    signatures = tuple(
+        f"hidden_states position_embeddings attention_mask {name} kwargs" for name in CACHE_NAMES
+    )
+    reads = "q_proj k_proj v_proj o_proj head_dim layer_idx config training attention_dropout scaling"
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.source: Any = sys.modules[defining_class(module).__module__]
+        self.sdpa = sys.modules[SDPA_SOURCE].sdpa_attention_forward
+        # Newer releases hand the call's extra arguments to the cache, by a keyword of this name.
+        self.cache_takes_kwargs = ("kwargs",) in inspect.unwrap(type(module).forward).__code__.co_consts
+
+    def __call__(
+        self,
+        hidden_states: Tensor,
+        position_embeddings: Any = None,
+        attention_mask: Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        if args or self.other_cache_name in kwargs or hidden_states.dim() != 3:
+            return self.stock(hidden_states, position_embeddings, attention_mask, *args, **kwargs)
+        attn = self.module
+        cache = kwargs.pop(self.cache_name, None)
+        heads = (*hidden_states.shape[:2], -1, attn.head_dim)
+
+        query, key, value = project_qkv(attn.q_proj, attn.k_proj, attn.v_proj, hidden_states)
+        query, key = self.rotate(query.view(heads), key.view(heads), *position_embeddings)
+        value = value.view(heads).transpose(1, 2)
+        if cache is not None:
+            extras = {"kwargs": kwargs} if self.cache_takes_kwargs else {}
+            key, value = cache.update(key, value, attn.layer_idx, **extras)
+
+        attended, weights = self._attend(query, key, value, attention_mask, kwargs)
+        return attn.o_proj(attended.reshape(*heads[:2], -1).contiguous()), weights
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, extras: dict[str, Any]
+    ) -> tuple[Tensor, Tensor | None]:
+        """Our kernel stands in for sdpa alone: any other implementation is the user's choice."""
+        attn = self.module
+        attend = self.source.ALL_ATTENTION_FUNCTIONS.get_interface(
+            attn.config._attn_implementation, self.source.eager_attention_forward
+        )
+        dropout = attn.attention_dropout if attn.training else 0.0
+        is_usual = all(
+            name in BYSTANDERS or extra is None or extra is False for name, extra in extras.items()
+        )
+        if attend is self.sdpa and is_usual and not dropout:
+            q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+            if takes_our_attention(q, k, v, mask):
+                causal = is_causal_call(attn, q.shape[1], mask)
+                k, v = align_keys(q, k, v, causal)
+                return attention(q, k, v, mask, None, attn.scaling, causal, 0, False, 0)[0], None
+        return attend(
+            attn, query, key, value, mask, dropout=dropout, scaling=attn.scaling, **self.window(), **extras
+        )
+
+    def window(self) -> dict[str, int | None]:
+        return {}
+
+    def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """From `[B, S, H, D]` to the `[B, H, S, D]` of caches and attention functions."""
+        if not _can_rotate(query, key, cos, sin):
+            return self.source.apply_rotary_pos_emb(query.transpose(1, 2), key.transpose(1, 2), cos, sin)
+        dtype = torch.promote_types(query.dtype, cos.dtype)  # fp32 under autocast
+        query, key = rope_qk(query.to(dtype), key.to(dtype), cos[:, :, None], sin[:, :, None], False)
+        return query.transpose(1, 2), key.transpose(1, 2)
+
+
+def _can_rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    return (
+        are_alike(query, key)
+        and are_beside(query, cos, sin)
+        and cos.dim() == 3
+        and cos.shape == sin.shape
+        and cos.shape[-1] == query.shape[-1]
+        and can_broadcast(cos.shape[:2], query.shape[:2])
+    )
+
+
+class MistralAttention(Attention):
+    def window(self) -> dict[str, int | None]:
+        return {"sliding_window": getattr(self.module.config, "sliding_window", None)}
+
+
+class Qwen2Attention(Attention):
+    reads = Attention.reads + " sliding_window"
+
+    def window(self) -> dict[str, int | None]:
+        return {"sliding_window": self.module.sliding_window}
+
+
+class Qwen3Attention(Qwen2Attention):
+    summary = "q/k norm + RoPE, attention"
+    reads = Qwen2Attention.reads + " q_norm k_norm"
+
+    def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        attn = self.module
+        q_norm, k_norm = fusable_rmsnorm(attn.q_norm, query), fusable_rmsnorm(attn.k_norm, key)
+        if (
+            q_norm is None
+            or k_norm is None
+            or q_norm.eps != k_norm.eps
+            or cos.dtype != query.dtype
+            or not _can_rotate(query, key, cos, sin)
+        ):
+            return super().rotate(attn.q_norm(query), attn.k_norm(key), cos, sin)
+        query, key = norm_rope_qk(
+            query, key, q_norm.weight, k_norm.weight, cos[:, :, None], sin[:, :, None], q_norm.eps, False
+        )
+        return query.transpose(1, 2), key.transpose(1, 2)
+
+
+class DecoderLayer(_TakesCache):
+    summary = "residual + norm"
+    signatures = tuple(
+        f"hidden_states attention_mask position_ids {name} use_cache position_embeddings kwargs"
+        for name in CACHE_NAMES
+    )
+    reads = "input_layernorm self_attn post_attention_layernorm mlp"
+
+    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if args or self.other_cache_name in kwargs:
+            return self.stock(hidden_states, *args, **kwargs)
+        layer = self.module
+        defaults = {
+            "attention_mask": None,
+            "position_ids": None,
+            self.cache_name: None,
+            "use_cache": False,
+            "position_embeddings": None,
+        }
+        branch = layer.self_attn(
+            hidden_states=layer.input_layernorm(hidden_states), **{**defaults, **kwargs}
+        )[0]
+
+        norm = fusable_rmsnorm(layer.post_attention_layernorm, hidden_states)
+        widens = torch.promote_types(hidden_states.dtype, branch.dtype) != hidden_states.dtype
+        if norm is None or widens or not are_beside(hidden_states, branch):
+            total = hidden_states + branch
+            return total + layer.mlp(layer.post_attention_layernorm(total))
+        branch, total = add_rmsnorm(branch.to(hidden_states.dtype), hidden_states, norm.weight, norm.eps)
+        mlp = bare_patch(layer.mlp, Mlp)
+        return total + layer.mlp(branch) if mlp is None else mlp.add_to(total, branch)
+
+
+def _family(**attentions: type[Patch]) -> Family:
+    own: dict[str, type[Patch]] = {}
+    for name, attention_patch in attentions.items():
+        prefix = f"transformers.models.{name.lower()}.modeling_{name.lower()}.{name}"
+        own[prefix + "DecoderLayer"] = DecoderLayer
+        own[prefix + "Attention"] = attention_patch
+        own[prefix + "MLP"] = Mlp
+        own[prefix + "RMSNorm"] = TransformersRMSNorm
+    return Family(own, borrowed={})
+
+
+FAMILY = _family(Llama=Attention, Mistral=MistralAttention, Qwen2=Qwen2Attention, Qwen3=Qwen3Attention)

@@ -1,0 +1,140 @@
+"""Finds the modules of a pipeline or model that have a patch, and applies all of them or none."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ..ops.norms import rmsnorm
+from . import forwards, llama, ltx_video
+from .family import Family
+from .forwards import Patch
+from .report import Entry, Report
+
+FAMILIES = (ltx_video.FAMILY, llama.FAMILY)
+SUPPORTED = "LTX-Video, Llama, Mistral, Qwen2 and Qwen3"
+
+
+class _Found(NamedTuple):
+    name: str
+    module: nn.Module
+    kind: type[Patch] | None  # None for a look-alike
+
+    def entry(self, detail: str) -> Entry:
+        return Entry(self.name, type(self.module).__name__, detail)
+
+
+def _roots(target: object) -> dict[str, nn.Module]:
+    if isinstance(target, nn.Module):
+        return {"": target}
+    components = getattr(target, "components", None)  # a diffusers pipeline
+    if not isinstance(components, Mapping):
+        components = {"model": getattr(target, "model", None)}  # a transformers pipeline
+    roots = {name: part for name, part in components.items() if isinstance(part, nn.Module)}
+    if not roots:
+        raise TypeError(
+            f"target must be a torch.nn.Module or a pipeline that holds one, got {type(target).__name__}"
+        )
+    return roots
+
+
+def _walk(name: str, module: nn.Module, family: Family | None, seen: set[int]) -> Iterator[_Found]:
+    if id(module) in seen:
+        return
+    seen.add(id(module))
+    class_name = forwards.qualified_name(forwards.defining_class(module))
+    family = next((each for each in FAMILIES if class_name in each.own), family)
+    kind = None if family is None else family.own.get(class_name) or family.borrowed.get(class_name)
+    if kind is not None or "RMSNorm" in type(module).__name__:
+        yield _Found(name, module, kind)
+    for child_name, child in module.named_children():
+        yield from _walk(f"{name}.{child_name}" if name else child_name, child, family, seen)
+
+
+def _find(target: object) -> list[_Found]:
+    seen: set[int] = set()
+    return [found for name, root in _roots(target).items() for found in _walk(name, root, None, seen)]
+
+
+def _objection(kind: type[Patch], module: nn.Module) -> str | None:
+    if forwards.is_patched(module):
+        return None
+    if not forwards.stock_places(module):
+        return "an unfamiliar wrapper holds its forward"
+    return kind.objection(module)
+
+
+def _gpus(found: list[_Found]) -> list[torch.device]:
+    devices = {parameter.device for each in found if each.kind for parameter in each.module.parameters()}
+    return sorted((device for device in devices if device.type == "cuda"), key=str)
+
+
+def _kernel_failure(device: torch.device) -> str | None:
+    """Runs one kernel, so that a build without this GPU's code is found out before it is installed."""
+    try:
+        rmsnorm(torch.ones(8, device=device, dtype=torch.float32))
+    except RuntimeError as error:
+        return f"no kernel runs on {torch.cuda.get_device_name(device)}: {error}"
+    return None
+
+
+def _note(gpus: list[torch.device], anything_patched: bool) -> str:
+    if not anything_patched:
+        return "The stock code runs."
+    if gpus:
+        return f"CUDA kernels run on {', '.join(sorted({torch.cuda.get_device_name(gpu) for gpu in gpus}))}."
+    return "On the CPU the PyTorch reference runs, with no speed-up; on a GPU the CUDA kernels will."
+
+
+def patch(target: object, *, fp8: bool = False, strict: bool = False, paths: object = None) -> Report:
+    """Makes a pipeline or a model run our kernels, in place, and returns a report to print.
+
+    With `strict`, it raises and changes nothing if there is nothing to patch or a supported module
+    would be skipped. `fp8` and `paths` are reserved: only their defaults are accepted.
+    """
+    if fp8:
+        raise NotImplementedError("fp8 must be False: this version has no FP8 kernels")
+    if paths is not None:
+        raise NotImplementedError("paths must be None: this version chooses its kernels itself")
+
+    found = _find(target)
+    gpus = _gpus(found)
+    failure = next(filter(None, map(_kernel_failure, gpus)), None)
+    patches: list[Patch] = []
+    patched, refused, look_alikes = [], [], []
+    for each in found:
+        if each.kind is None:
+            look_alikes.append(each.entry("no patch for it here"))
+        elif objection := failure or _objection(each.kind, each.module):
+            refused.append(each.entry(objection))
+        else:
+            patched.append(each.entry(each.kind.summary))
+            if not forwards.is_patched(each.module):
+                patches.append(each.kind(each.module))
+
+    note = _note(gpus, bool(patched))
+    report = Report("cuda" if gpus else "cpu", note, tuple(patched), (*refused, *look_alikes))
+    if not patched:
+        message = f"nothing to patch in {type(target).__name__}; ltx-kernels supports {SUPPORTED}\n{report}"
+        if strict:
+            raise ValueError(f"target: {message}")
+        warnings.warn(message, stacklevel=2)
+    elif strict and refused:
+        raise ValueError(f"target: {refused[0].name} cannot be patched: {refused[0].detail}")
+
+    try:
+        for new in patches:
+            forwards.install(new)
+    except BaseException:
+        forwards.remove([new.module for new in patches])
+        raise
+    return report
+
+
+def unpatch(target: object) -> None:
+    """Undoes `patch`. Hooks added before or after it stay."""
+    forwards.remove([module for root in _roots(target).values() for module in root.modules()])

@@ -1,0 +1,89 @@
+"""What a patch checks on every call before it does a child module's work itself.
+
+Adapters, offloading, quantisation and hooks come and go after `patch`, so nothing here is cached.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from ..ops.checks import DTYPES
+from ..ops.registration import is_forward_mode
+from .forwards import Patch, is_stock_forward
+
+SomePatch = TypeVar("SomePatch", bound=Patch)
+
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+
+
+def is_plain_tensor(x: Tensor) -> bool:
+    """No subclass such as DTensor, and a dtype and device that our ops take."""
+    return type(x) in _PLAIN_TYPES and x.dtype in DTYPES and (x.is_cuda or x.is_cpu) and not is_forward_mode()
+
+
+def are_alike(x: Tensor, *others: Tensor | None) -> bool:
+    """All that are given are plain, and have x's dtype and device."""
+    dtype, device = x.dtype, x.device
+    for other in others:
+        if other is not None and (
+            type(other) not in _PLAIN_TYPES or other.dtype != dtype or other.device != device
+        ):
+            return False
+    return is_plain_tensor(x)
+
+
+def are_beside(x: Tensor, *others: Tensor | None) -> bool:
+    """All that are given are plain and on x's device; dtypes may differ."""
+    return is_plain_tensor(x) and all(
+        other is None or (is_plain_tensor(other) and other.device == x.device) for other in others
+    )
+
+
+def is_autocast(x: Tensor) -> bool:
+    return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+
+
+def needs_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """PyTorch's own hooks, or anything else that `module(...)` runs around `module.forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def runs_stock(module: nn.Module) -> bool:
+    """Calling the module runs its class's `forward` and nothing else."""
+    if has_hooks(module):
+        return False
+    return "forward" not in module.__dict__ or is_stock_forward(module, module.forward)
+
+
+def bare_patch(module: nn.Module, kind: type[SomePatch]) -> SomePatch | None:
+    """The module's patch, if calling the module runs that patch and nothing else."""
+    forward: Any = module.forward
+    return forward if isinstance(forward, kind) and not has_hooks(module) else None
+
+
+def is_plain_linear(module: Any, x: Tensor) -> bool:
+    """Whether `module(x)` is no more than a product with its weight and bias."""
+    return (
+        type(module) is nn.Linear
+        and runs_stock(module)
+        and are_alike(x, module.weight, module.bias)
+        and not is_autocast(x)
+    )

@@ -1,0 +1,70 @@
+"""Our attention behind transformers' attention interface, with the masks of its "sdpa" implementation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..ops.attention import MAX_HEAD_SIZE, attention
+from .plain import is_autocast
+
+# Arguments that change the result, and that the masks do not stand for.
+UNSUPPORTED = ("softcap", "s_aux", "position_bias", "head_mask", "cache", "block_table")
+
+
+def align_keys(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    """With no mask, causal means from the top left: a static cache's prefill has unwritten keys after it."""
+    queries = query.shape[1]
+    return (key[:, :queries], value[:, :queries]) if causal and key.shape[1] > queries else (key, value)
+
+
+def is_causal_call(
+    module: nn.Module, queries: int, mask: Tensor | None, is_causal: bool | None = None
+) -> bool:
+    if mask is not None or queries == 1:
+        return False
+    return bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+
+
+def flash_attn_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """What `attn_implementation="org/ltx-kernels"` calls: from `[B, H, S, D]` to `[B, S, H, D]`."""
+    if dropout:
+        raise ValueError(f"dropout must be zero with ltx-kernels' attention, got {dropout}")
+    for name in UNSUPPORTED:
+        if kwargs.get(name) is not None:
+            raise ValueError(
+                f"{name} is not supported: ltx-kernels' attention takes masks, a scale and grouped heads"
+            )
+    if is_autocast(query):  # the rotary tables leave q and k wider than v
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    causal = is_causal_call(module, query.shape[1], attention_mask, is_causal)
+    key, value = align_keys(query, key, value, causal)
+    if causal and key.shape[1] < query.shape[1]:
+        raise ValueError("key must be at least as long as query for causal attention with no mask")
+    out = attention(query, key, value, causal=causal, scale=scaling, mask=attention_mask)
+    assert isinstance(out, Tensor)
+    return out, None
+
+
+def supports_flash_attn(config: Any = None) -> bool:
+    """Whether a model of this config can use `flash_attn_forward`."""
+    if config is None:
+        return True
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return (
+        head_size % 8 == 0
+        and head_size <= MAX_HEAD_SIZE
+        and not getattr(config, "attn_logit_softcapping", None)
+    )
