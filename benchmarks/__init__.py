@@ -1,0 +1,1 @@
+"""`python -m benchmarks` times ops and models beside their peers. docs/benchmarks.md has the method."""

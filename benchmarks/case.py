@@ -1,0 +1,54 @@
+"""A benchmark and its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import ModuleType
+
+import torch
+
+
+@dataclass(frozen=True)
+class Setting:
+    kernels: ModuleType
+    device: str  # "cpu" runs tiny sizes, to check the scripts
+
+    @property
+    def tiny(self) -> bool:
+        return self.device == "cpu"
+
+
+@dataclass
+class Result:
+    seconds: dict[str, float]  # "ours" and every other contender
+    peers: tuple[str, ...]  # the contenders to beat; the fastest of them counts
+    spread: float  # of our samples: interquartile range over median
+    ceiling: str | None = None  # the contender that shows the hardware's limit
+    flops: float | None = None
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def peer(self) -> str:
+        return min((name for name in self.peers if name in self.seconds), key=self.seconds.__getitem__)
+
+    def speedup(self, over: str) -> float:
+        return self.seconds[over] / self.seconds["ours"]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    # Builds and compiles, possibly beside other cases, and returns the step that needs the GPU alone.
+    prepare: Callable[[Setting], Callable[[], Result]]
+    heavy: bool = False
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
+
+
+def require_close(actual: torch.Tensor, expected: torch.Tensor, limit: float) -> None:
+    error = relative_error(actual, expected)
+    if not error <= limit:
+        raise AssertionError(f"wrong result: relative error {error:.3g}, limit {limit:.3g}")

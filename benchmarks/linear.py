@@ -1,0 +1,110 @@
+"""Products with a bias in bf16: plain beside cuBLAS, and with each epilogue beside our plain one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .case import Case, Result, Setting, require_close
+from .timing import alternate, graph_timer, input_sets
+
+FORMS = ("gelu", "gated")
+
+
+class Shape(NamedTuple):
+    tokens: int
+    features: int
+    depth: int
+    form: str = ""  # "gelu", or "gated" for a gate per sample and a residual
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self)).rstrip(",")
+
+    @classmethod
+    def parse(cls, text: str) -> Shape:
+        words = text.split(",")
+        form = words.pop() if words[-1] in FORMS else ""
+        if len(words) != 3 or not all(word.isdigit() and int(word) and int(word) % 8 == 0 for word in words):
+            raise ValueError(
+                f"shape must be tokens,features,depth[,gelu|gated] in multiples of 8, got {text!r}"
+            )
+        return cls(int(words[0]), int(words[1]), int(words[2]), form)
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.tokens * self.features * self.depth
+
+    @property
+    def bytes(self) -> int:
+        return 2 * (self.tokens * self.depth + self.features * self.depth + self.tokens * self.features)
+
+    def inputs(self, device: str) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+        new = functools.partial(torch.randn, device=device, dtype=torch.bfloat16)
+        half, features, gated = self.tokens // 2, self.features, self.form == "gated"
+        return (
+            new(2, half, self.depth),
+            new(features, self.depth) / self.depth**0.5,
+            new(features),
+            new(2, 1, features) if gated else None,
+            new(2, half, features) if gated else None,
+        )
+
+    def unfused(
+        self, x: Tensor, weight: Tensor, bias: Tensor, gate: Tensor | None, residual: Tensor | None
+    ) -> Tensor:
+        product = functional.linear(x, weight, bias)
+        if gate is not None and residual is not None:
+            return torch.addcmul(residual, gate, product)
+        return functional.gelu(product, approximate="tanh") if self.form == "gelu" else product
+
+
+SHAPES = [
+    Shape(5376, 2048, 2048),
+    Shape(5376, 6144, 2048),
+    Shape(5376, 8192, 2048),
+    Shape(5376, 2048, 8192),
+    Shape(16128, 8192, 2048),
+    Shape(8192, 8192, 8192),
+]
+EPILOGUES = [
+    Shape(5376, 8192, 2048, "gelu"),
+    Shape(5376, 2048, 2048, "gated"),
+    Shape(5376, 2048, 8192, "gated"),
+]
+# Where the choice between our kernel and PyTorch's could go either way.
+EDGES = [Shape(256, 4096, 4096), Shape(512, 4096, 4096), Shape(1000, 4096, 4096), Shape(1024, 2048, 2048)]
+
+
+def _prepare(shape: Shape, setting: Setting) -> Callable[[], Result]:
+    device, linear = setting.device, setting.kernels.linear
+    if setting.tiny:
+        shape = Shape(8, 16, 16, shape.form)
+
+    def ours(x: Tensor, weight: Tensor, bias: Tensor, gate: Tensor | None, residual: Tensor | None) -> Tensor:
+        activation = "gelu_tanh" if shape.form == "gelu" else None
+        return linear(x, weight, bias, activation=activation, gate=gate, residual=residual)
+
+    calls: dict[str, Callable[..., Tensor]] = {"ours": ours, "cublas": shape.unfused}
+    if shape.form:
+        calls["plain"] = lambda *inputs: linear(*inputs[:3])
+    inputs = shape.inputs(device)
+    require_close(ours(*inputs), shape.unfused(*inputs), 2**-7)
+
+    def measure() -> Result:
+        sets = input_sets(lambda: shape.inputs(device), shape.bytes, device)
+        seconds, spread = alternate(
+            {name: graph_timer(call, sets, device) for name, call in calls.items()}, 24
+        )
+        return Result(seconds, ("cublas",), spread, "plain" if shape.form else None, shape.flops)
+
+    return measure
+
+
+def cases() -> Iterator[Case]:
+    for shape in SHAPES + EPILOGUES + EDGES:
+        yield Case(f"linear {shape}", functools.partial(_prepare, shape))

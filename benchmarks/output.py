@@ -1,0 +1,50 @@
+"""Results as lines of text and as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.metadata
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .case import Result
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds * 1e3:.1f} ms" if seconds >= 0.01 else f"{seconds * 1e6:.{2 if seconds < 1e-4 else 0}f} us"
+    )
+
+
+def describe(name: str, result: Result) -> str:
+    parts = [f"{name:<40}", f"{duration(result.seconds['ours']):>10} ±{result.spread:<5.1%}"]
+    parts.append(f"{result.speedup(result.peer):.3f}x {result.peer:<8}")
+    if "eager" in result.seconds:
+        parts.append(f"{result.speedup('eager'):.2f}x eager")
+    if result.ceiling:
+        parts.append(f"{result.speedup(result.ceiling):4.0%} of {result.ceiling}")
+    if result.flops:
+        parts.append(f"{result.flops / result.seconds['ours'] / 1e12:.0f} TFLOPS")
+    if result.peak_bytes:
+        parts.append(
+            f"peak {result.peak_bytes['ours'] / 1e6:.0f} MB, eager {result.peak_bytes['eager'] / 1e6:.0f}"
+        )
+    return "  ".join(parts)
+
+
+def environment(device: str) -> dict[str, Any]:
+    card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    versions = {name: importlib.metadata.version(name) for name in ("diffusers", "transformers")}
+    return {"card": card, "torch": torch.__version__, "cudnn": torch.backends.cudnn.version(), **versions}
+
+
+def save(path: Path, machine: dict[str, Any], results: dict[str, Result]) -> None:
+    """Whole or not at all, so that an interrupted run keeps what it had measured."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(path.name + ".part")
+    entries = {name: dataclasses.asdict(result) for name, result in results.items()}
+    draft.write_text(json.dumps({"environment": machine, "results": entries}, indent=1) + "\n")
+    draft.replace(path)

@@ -1,0 +1,1 @@
+"""Scripts to run from a checkout, and the modules that they share."""

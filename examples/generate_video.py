@@ -1,0 +1,200 @@
+"""Generates videos with LTX-Video, and reports the time and the peak memory."""
+
+import argparse
+import statistics
+import sys
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from examples import mp4, options
+from examples.checkpoints import find_checkpoint
+from examples.options import UsageError, number
+from examples.runtime import (
+    Runtime,
+    advice_if_out_of_memory,
+    choose_runtime,
+    duration,
+    load_kernels,
+    show,
+    show_setup,
+)
+
+DEFAULT_MODEL = "Lightricks/LTX-Video"
+DEFAULT_PROMPT = (
+    "A red fox trots through fresh snow at the edge of a pine forest at dawn. The camera tracks it from the "
+    "side at ground level. Its breath steams in the low golden light, and powder lifts from its paws."
+)
+DEFAULT_NEGATIVE_PROMPT = "worst quality, inconsistent motion, blurry, jittery, distorted"
+
+# The VAE packs 32 x 32 pixels into a token, and 8 frames after the first.
+PIXELS_PER_TOKEN = 32
+FRAMES_PER_TOKEN = 8
+WARMUP_STEPS = 2
+
+
+def on_grid(step: int, offset: int) -> Callable[[str], int]:
+    """Parses a positive `step * n + offset`. The pipeline would round a frame count down in silence."""
+
+    def integer(text: str) -> int:
+        value = int(text)
+        if value > 0 and value % step == offset:
+            return value
+        below = max(value - (value - offset) % step, offset or step)
+        rule = f"a multiple of {step}" + (f" plus {offset}" if offset else "")
+        raise argparse.ArgumentTypeError(
+            f"LTX-Video needs {rule}, got {value}; try {below} or {below + step}"
+        )
+
+    return integer
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    options.add_model_flags(parser, DEFAULT_MODEL, ("tiny", "2b", "13b"))
+    default = "default: %(default)s"
+    side = f"a multiple of {PIXELS_PER_TOKEN} ({default})"
+
+    video = parser.add_argument_group("video")
+    video.add_argument("--prompt", default=DEFAULT_PROMPT, help="long, literal descriptions work best")
+    video.add_argument("--negative-prompt", default=DEFAULT_NEGATIVE_PROMPT, help=default)
+    video.add_argument(
+        "--num-frames",
+        type=on_grid(FRAMES_PER_TOKEN, 1),
+        default=161,
+        help=f"a multiple of {FRAMES_PER_TOKEN} plus 1 ({default})",
+    )
+    video.add_argument("--height", type=on_grid(PIXELS_PER_TOKEN, 0), default=512, help=side)
+    video.add_argument("--width", type=on_grid(PIXELS_PER_TOKEN, 0), default=704, help=side)
+    video.add_argument("--steps", type=number(int, 1), default=50, help=f"denoising steps ({default})")
+    video.add_argument(
+        "--guidance-scale", type=number(float, 1), default=3.0, help=f"1 turns guidance off ({default})"
+    )
+    video.add_argument("--fps", type=number(int, 1, 1000), default=25, help=default)
+    options.add_seed_flag(video)
+    video.add_argument(
+        "--output",
+        type=Path,
+        default=Path("video.mp4"),
+        help=f"a batch writes video-0.mp4, video-1.mp4 and so on, from consecutive seeds ({default})",
+    )
+
+    options.add_benchmark_flags(parser)
+    memory = parser.add_argument_group("memory")
+    memory.add_argument("--cpu-offload", action="store_true", help="keep only the model in use on the GPU")
+    memory.add_argument("--vae-tiling", action="store_true", help="decode the frames tile by tile")
+    options.add_runtime_flags(parser, cpu_dtype="float32")
+    return parser
+
+
+def load_pipeline(args: argparse.Namespace, runtime: Runtime) -> Any:
+    if args.random_weights:
+        from tools.random_models import ltx_pipeline
+
+        show("Model", f"LTX-Video {args.random_weights} with random weights: no prompt, and noise as output")
+        pipe = ltx_pipeline(args.random_weights, "cpu" if args.cpu_offload else runtime.device, runtime.dtype)
+    else:
+        checkpoint = find_checkpoint(args.model, "model_index.json")
+        show("Model", checkpoint.description)
+        from diffusers import LTXPipeline
+
+        pipe = checkpoint.load(LTXPipeline, dtype=runtime.dtype)
+    pipe.vae.enable_slicing()  # a batch then needs no more memory to decode than one video
+    if args.vae_tiling:
+        pipe.vae.enable_tiling()
+    if args.cpu_offload:
+        pipe.enable_model_cpu_offload(device=runtime.device)
+        return pipe
+    return pipe.to(runtime.device)
+
+
+def prompt_arguments(pipe: Any, args: argparse.Namespace) -> dict[str, Any]:
+    if not args.random_weights:
+        return {"prompt": [args.prompt] * args.batch_size, "negative_prompt": args.negative_prompt}
+    from tools.random_models import prompt_embeddings
+
+    return {name: torch.cat([value] * args.batch_size) for name, value in prompt_embeddings(pipe).items()}
+
+
+def generate(
+    pipe: Any, args: argparse.Namespace, runtime: Runtime, steps: int, label: str
+) -> tuple[Tensor, list[float]]:
+    """Returns `[videos, frames, 3, height, width]` in [0, 1], and the clock at the end of each step."""
+    step_ends = []
+
+    def on_step_end(*_: object) -> dict[str, Tensor]:
+        step_ends.append(runtime.clock())
+        return {}
+
+    pipe.set_progress_bar_config(desc=label, unit="step")
+    output = pipe(
+        **prompt_arguments(pipe, args),
+        num_frames=args.num_frames,
+        height=args.height,
+        width=args.width,
+        frame_rate=args.fps,
+        num_inference_steps=steps,
+        guidance_scale=args.guidance_scale,
+        generator=[torch.Generator().manual_seed(args.seed + index) for index in range(args.batch_size)],
+        # For the VAEs of 0.9.1 and later, which take the last denoising step themselves.
+        decode_timestep=0.05,
+        decode_noise_scale=0.025,
+        callback_on_step_end=on_step_end,
+        output_type="pt",
+    )
+    return output.frames, step_ends
+
+
+def generate_and_report(pipe: Any, args: argparse.Namespace, runtime: Runtime) -> Tensor:
+    for _ in range(args.warmup_iterations):
+        generate(pipe, args, runtime, WARMUP_STEPS, "Warming up")
+    runtime.reset_peak_memory()
+    start = runtime.clock()
+    videos, step_ends = generate(pipe, args, runtime, args.steps, "Denoising")
+    end = runtime.clock()
+
+    print()
+    show("Time", f"{duration(end - start)}, of which {duration(end - step_ends[-1])} to decode")
+    # The first step's time includes encoding the prompt.
+    if step_times := [later - earlier for earlier, later in pairwise(step_ends)]:
+        show("Step", f"{duration(statistics.median(step_times))} (median)")
+    show("Throughput", f"{args.batch_size * args.num_frames / (end - start):.1f} frames/s")
+    show("Peak memory", runtime.peak_memory())
+    return videos
+
+
+def main(args: argparse.Namespace) -> None:
+    runtime = choose_runtime(args)
+    if args.cpu_offload and not runtime.on_gpu:
+        raise UsageError("--cpu-offload", "needs a GPU to offload from")
+    if args.steps == 1 and not args.random_weights:
+        raise UsageError("--steps", "must be at least 2: with one step, LTX-Video's schedule divides by zero")
+    paths = mp4.output_paths(args.output, args.batch_size)
+    write = mp4.find_writer()
+    kernels = load_kernels(args.kernels_repo) if args.patch else None
+
+    show_setup(runtime, args)
+    show("Video", f"{args.batch_size} x {args.num_frames} frames of {args.width} x {args.height}")
+    with advice_if_out_of_memory("--cpu-offload", "try it, --vae-tiling, or fewer or smaller frames"):
+        pipe = load_pipeline(args, runtime)
+        if kernels is not None:
+            print(f"\n{kernels.patch(pipe)}\n", flush=True)
+        if args.compile:
+            pipe.transformer.compile_repeated_blocks()
+        videos = generate_and_report(pipe, args, runtime).cpu()
+
+    if videos.isnan().any():
+        raise UsageError("--dtype", f"the model gave NaNs in {runtime.dtype_name}, so nothing was written")
+    for path, video in zip(paths, videos, strict=True):
+        write(path, (video.float() * 255).round().byte().permute(0, 2, 3, 1).numpy(), args.fps)
+        show("Wrote", path)
+
+
+if __name__ == "__main__":
+    options.run(make_parser(), main)
