@@ -1,0 +1,57 @@
+"""Checks that every CUDA op must pass, whatever it computes."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.accuracy import as_tuple
+from tools import PROJECT_ROOT
+
+
+def require_memory(gigabytes):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
+        pytest.skip(f"needs {gigabytes} GB of free GPU memory")
+
+
+def assert_same(first, second):
+    assert all(torch.equal(a, b) for a, b in zip(as_tuple(first), as_tuple(second), strict=True))
+
+
+def assert_replays(call, inputs, new_inputs):
+    """Captured on a side stream, then replayed on new values. Capture also rules out a host sync."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = call(*inputs)
+    for old, new in zip(inputs, new_inputs, strict=True):
+        old.copy_(new)
+    graph.replay()
+    assert_same(captured, call(*new_inputs))
+
+
+def assert_repeats(call, inputs):
+    first = call(*inputs)
+    for result in [call(*inputs) for _ in range(250)]:
+        assert_same(result, first)
+
+
+def assert_sanitizer_clean(tool, workload_module):
+    sanitizer = shutil.which("compute-sanitizer")
+    if sanitizer is None:
+        pytest.skip("needs compute-sanitizer")
+    command = [sanitizer, f"--tool={tool}", "--kernel-name=kns=3ltx", "--error-exitcode=1"]
+    result = subprocess.run(
+        [*command, "--report-api-errors=no", sys.executable, "-m", workload_module],
+        cwd=PROJECT_ROOT,
+        env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # each tensor gets its own bounds
+        capture_output=True,
+        text=True,
+        timeout=170,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
+    assert "workload done" in result.stdout

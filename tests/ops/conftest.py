@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+# name: (forced arch, dtype, device)
+PATHS = {
+    "cpu": (0, torch.bfloat16, "cpu"),
+    "cpu-fp32": (0, torch.float32, "cpu"),
+    "bf16": (0, torch.bfloat16, "cuda"),
+    "fp16": (0, torch.float16, "cuda"),
+    "fp32": (0, torch.float32, "cuda"),
+    "sm80-bf16": (80, torch.bfloat16, "cuda"),
+    "sm80-fp16": (80, torch.float16, "cuda"),
+    "sm75-fp16": (75, torch.float16, "cuda"),
+    "sm75-bf16": (75, torch.bfloat16, "cuda"),
+}
+
+
+@pytest.fixture(
+    params=[pytest.param(name, marks=[pytest.mark.gpu] * ("cuda" in PATHS[name])) for name in PATHS]
+)
+def path(request, k):
+    """Forces each kernel of attention and the products in turn, and gives its (dtype, device)."""
+    arch, dtype, device = PATHS[request.param]
+    with k.ops.arch.force(arch):
+        yield dtype, device

@@ -1,0 +1,66 @@
+"""The choice of kernel for every GPU, with none at hand."""
+
+import itertools
+
+import pytest
+
+PLAIN, MMA, WGMMA, DECODE = range(4)
+FP16, BF16, FP32 = range(3)
+# arch: (KB of shared memory for a block, multiprocessors)
+GPUS = {
+    75: (64, 40),
+    80: (163, 108),
+    86: (99, 82),
+    89: (99, 128),
+    90: (227, 132),
+    100: (227, 148),
+    120: (99, 170),
+}
+STATIC_SHARED_BYTES = 256
+
+
+def plan(k, arch, queries, size=128, dtype=FP16, batch=1, keys=8192):
+    return k._ops.ops.attention_plan(batch, queries, keys, 32, 8, size, dtype, arch, GPUS[arch][1])
+
+
+@pytest.mark.parametrize("arch", GPUS)
+def test_plans_fit_the_shared_memory(k, arch):
+    for queries, size, dtype in itertools.product((1, 4096), range(8, 257, 8), (FP16, BF16, FP32)):
+        kernel, shared_bytes, _ = plan(k, arch, queries, size, dtype)
+        assert 0 < shared_bytes + STATIC_SHARED_BYTES * (kernel == DECODE) <= GPUS[arch][0] * 1024
+
+
+@pytest.mark.parametrize("arch", GPUS)
+def test_kernels_by_arch(k, arch):
+    assert plan(k, arch, 4096)[0] == (WGMMA if arch == 90 else MMA)
+    assert plan(k, arch, 4096, size=160)[0] == MMA
+    assert plan(k, arch, 1)[0] == DECODE
+    assert plan(k, arch, 1, dtype=BF16)[0] == (PLAIN if arch == 75 else DECODE)
+    assert plan(k, arch, 4096, dtype=FP32)[0] == PLAIN
+
+
+@pytest.mark.parametrize("arch", GPUS)
+def test_decode_splits_fill_the_gpu_only_where_the_batch_does_not(k, arch):
+    assert GPUS[arch][1] * 0.89 <= 8 * plan(k, arch, 1)[2] <= 2 * GPUS[arch][1]
+    assert plan(k, arch, 1, batch=64)[2] == 1
+    assert plan(k, arch, 1, keys=60)[2] == 1
+
+
+def product_plan(k, arch, tokens, features=2048, depth=2048, dtype=FP16):
+    return k._ops.ops.linear_plan(tokens, features, depth, dtype, arch, GPUS[arch][1])
+
+
+@pytest.mark.parametrize("arch", GPUS)
+def test_product_kernels_by_arch_fit_the_shared_memory(k, arch):
+    for tokens in range(1, 9000, 97):
+        kernel, shared_bytes, _ = product_plan(k, arch, tokens)
+        assert kernel == (WGMMA if arch == 90 else MMA)
+        assert 0 < shared_bytes <= GPUS[arch][0] * 1024
+    assert product_plan(k, arch, 512, depth=769)[0] == PLAIN
+    assert product_plan(k, arch, 512, dtype=FP32)[0] == PLAIN
+    assert (product_plan(k, arch, 512, dtype=BF16)[0] == PLAIN) == (arch == 75)
+
+
+def test_hopper_product_tiles_fill_the_last_round(k):
+    assert [product_plan(k, 90, tokens)[2] for tokens in (3000, 5376, 5632, 6144)] == [192, 168, 176, 192]
+    assert product_plan(k, 90, 1000)[2] == 128
