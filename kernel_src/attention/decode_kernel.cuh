@@ -4,38 +4,33 @@
 // over warps, and each warp streams its own with no barrier. The parts merge in a fixed order.
 #pragma once
 
+#include "attention/merge.cuh"
 #include "attention/scheduler.cuh"
-#include "attention/softmax.cuh"
-#include "attention/tiles.h"
 #include "device/shared_tile.cuh"
-#include "host/launch.cuh"
-#include "ptx/grid_dependency.cuh"
 
 namespace ltx::attention {
 // Each arch's source needs kernels of its own, under its own symbols.
 namespace {
 
-// Blocks run (sample, tile of rows, split, kv head): neighbours read neighbouring bytes of the cache.
+// Blocks run (sample, tile of rows, split, kv head, rank): neighbours read neighbouring bytes of the cache.
 struct DecodeGrid {
   Divisor<uint32_t> kv_heads, splits, row_tiles, group;
 };
-
-// The workspace holds every split's normalised output, then every split's log2_sum.
-__device__ __forceinline__ float* split_log_sums(const Params& p, int splits) {
-  return p.workspace + int64_t{p.batch} * p.queries * p.heads * splits * p.head_size;
-}
 
 template <class T, class Tiles>
 __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
     const __grid_constant__ Params p, const __grid_constant__ DecodeGrid grid) {
   constexpr int D = Tiles::kHeadSize, kKeys = Tiles::kKeys, kStages = Tiles::kStages, kWarps = Tiles::kWarps;
+  constexpr int kCluster = Tiles::kCluster;
+  static_assert(kWarps * kWarpSize % (D / 4) == 0);
   using Tile = SharedTile<kKeys, D>;
   constexpr int kWarpBytes = 2 * Tile::kBytes * kStages;
   extern __shared__ __align__(128) char decode_memory[];
   __shared__ float log_sums[kWarps][kWarpRows];
 
   const int warp = threadIdx.x / kWarpSize;
-  const Division<uint32_t> by_head = divide(blockIdx.x, grid.kv_heads);
+  const int rank = blockIdx.x % kCluster;
+  const Division<uint32_t> by_head = divide(blockIdx.x / kCluster, grid.kv_heads);
   const Division<uint32_t> by_split = divide(by_head.quotient, grid.splits);
   const Division<uint32_t> by_tile = divide(by_split.quotient, grid.row_tiles);
   const int sample = by_tile.quotient, split = by_split.remainder, kv_head = by_head.remainder;
@@ -50,9 +45,13 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
   const int2 places[2] = {place_of(thread_first_row()), place_of(thread_first_row() + 8)};
   const auto split_of = [&](const Keys& keys) {
     const Range all = keys.tiles_seen_by<kKeys>({0, p.queries});
-    const int each = divide<uint32_t>(all.end - all.begin + splits - 1, grid.splits).quotient;
-    return Range{all.begin + split * each, min(all.begin + (split + 1) * each, all.end)};
+    const int each =
+        ceil_div(divide<uint32_t>(all.end - all.begin + splits - 1, grid.splits).quotient, kCluster);
+    const int part = split * kCluster + rank;
+    return Range{all.begin + part * each, min(all.begin + (part + 1) * each, all.end)};
   };
+
+  if constexpr (kCluster > 1) ptx::arrive_at_cluster<false>();  // says that this block has started
 
   // The first keys and values start for L2 while the kernel before this one ends. That is safe even if
   // it is still writing them or the length: nothing is kept, and any length is within the cache.
@@ -139,6 +138,19 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
   }
   __syncthreads();
 
+  const auto write = [&](int row, int column, const Floats<4>& merged, float largest, float total) {
+    const int2 place = place_of(row);
+    const int64_t out_row = output_row(p, sample, place.x, place.y);
+    if (splits == 1) {
+      store(static_cast<T*>(p.out) + out_row * p.head_size + column, pack<T>(merged));
+      if (column == 0) write_lse(p, sample, place.y, place.x, log2_sum(largest, total));
+    } else {
+      store(p.workspace + (out_row * splits + split) * p.head_size + column, pack<float>(merged));
+      if (column == 0) split_log_sums(p, splits)[out_row * splits + split] = log2_sum(largest, total);
+    }
+  };
+
+  if constexpr (kCluster > 1) ptx::wait_for_cluster();
 #pragma unroll 1
   for (int item = threadIdx.x; item < rows * (D / 4); item += kWarps * kWarpSize) {
     const int row = item / (D / 4), column = item % (D / 4) * 4;
@@ -154,68 +166,22 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
       total += weight;
     }
     merged = merged * inverse_or_zero(total);
-
-    const int2 place = place_of(row);
-    const int64_t out_row = output_row(p, sample, place.x, place.y);
-    if (splits == 1) {
-      store(static_cast<T*>(p.out) + out_row * p.head_size + column, pack<T>(merged));
-      if (column == 0) write_lse(p, sample, place.y, place.x, log2_sum(largest, total));
+    if constexpr (kCluster > 1) {
+      inbox<kCluster, D>().send(rank, row, column, merged, log2_sum(largest, total));
     } else {
-      store(p.workspace + (out_row * splits + split) * p.head_size + column, pack<float>(merged));
-      if (column == 0) split_log_sums(p, splits)[out_row * splits + split] = log2_sum(largest, total);
-    }
-  }
-}
-
-// A block for each row of the output, a thread for each column.
-template <class T>
-__global__ __launch_bounds__(kMaxHeadSize) void merge_splits(const __grid_constant__ Params p,
-                                                             const int splits) {
-  constexpr int kSplitsPerLane = kMaxSplits / kWarpSize;
-  constexpr int kAtOnce = 16;
-  const int64_t row = blockIdx.x;
-  const int lane = threadIdx.x % kWarpSize;
-  const float* own =
-      p.workspace + row * splits * p.head_size + min(static_cast<int>(threadIdx.x), p.head_size - 1);
-  ptx::release_next_grid();
-  ptx::wait_for_prior_grid();
-
-  float weights[kSplitsPerLane], partials[kAtOnce];
-  const auto load_partials = [&](int first) {
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
-      partials[i] = first + i < splits ? own[(first + i) * p.head_size] : 0.0f;
-  };
-#pragma unroll
-  for (int i = 0; i < kSplitsPerLane; ++i) {
-    const int split = lane + i * kWarpSize;
-    weights[i] = split < splits ? split_log_sums(p, splits)[row * splits + split] : -INFINITY;
-  }
-  load_partials(0);
-
-  float largest = -FLT_MAX, total = 0.0f, merged = 0.0f;
-#pragma unroll
-  for (const float log_sum : weights) largest = fmaxf(largest, log_sum);
-  largest = warp_max(largest);
-#pragma unroll
-  for (float& weight : weights) total += weight = ptx::exp2(weight - largest);
-  total = warp_sum(total);
-#pragma unroll
-  for (int first = 0; first < kMaxSplits; first += kAtOnce) {
-    if (first >= splits) break;
-    if (first > 0) load_partials(first);
-#pragma unroll
-    for (int split = first; split < first + kAtOnce; ++split) {
-      merged = fmaf(partials[split - first],
-                    __shfl_sync(kFullWarp, weights[split / kWarpSize], split % kWarpSize), merged);
+      write(row, column, merged, largest, total);
     }
   }
 
-  if (threadIdx.x < p.head_size)
-    static_cast<T*>(p.out)[row * p.head_size + threadIdx.x] = static_cast<T>(merged * inverse_or_zero(total));
-  if (threadIdx.x == 0 && p.lse) {
-    const uint32_t token = blockIdx.x / p.heads;
-    write_lse(p, token / p.queries, blockIdx.x % p.heads, token % p.queries, log2_sum(largest, total));
+  if constexpr (kCluster > 1) {
+    ptx::arrive_at_cluster<true>();
+    ptx::wait_for_cluster();
+    const int column = threadIdx.x % (D / 4) * 4;
+#pragma unroll 1
+    for (int row = rank + threadIdx.x / (D / 4) * kCluster; row < rows && column < p.head_size;
+         row += kWarps * kWarpSize / (D / 4) * kCluster) {
+      inbox<kCluster, D>().merge(row, column, [&](auto... merged) { write(row, column, merged...); });
+    }
   }
 }
 
@@ -225,9 +191,9 @@ Status launch_decode(const Params& p, int splits, Stream stream) {
   const int row_tiles = ceil_div(p.queries * group, kWarpRows);
   using By = Divisor<uint32_t>;
   const DecodeGrid grid{By(p.kv_heads), By(splits), By(row_tiles), By(group)};
-  const LaunchShape shape{dim3(p.batch * row_tiles * splits * p.kv_heads), dim3(Tiles::kWarps * kWarpSize),
-                          decode_shared_bytes<Tiles>()};
-  const Status status = launch<decode_attention<T, Tiles>>(shape, stream, p, grid);
+  const LaunchShape shape{dim3(p.batch * row_tiles * splits * p.kv_heads * Tiles::kCluster),
+                          dim3(Tiles::kWarps * kWarpSize), decode_shared_bytes<Tiles>()};
+  const Status status = launch<decode_attention<T, Tiles>, Tiles::kCluster>(shape, stream, p, grid);
   if (!status.ok() || splits == 1) return status;
   return launch<merge_splits<T>>(
       {dim3(p.batch * p.queries * p.heads), dim3(round_up(p.head_size, kWarpSize))}, stream, p, splits);

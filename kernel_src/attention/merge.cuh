@@ -1,0 +1,112 @@
+// Joins attention over disjoint sets of keys, in a fixed order: across a cluster's blocks, and across a
+// grid's splits.
+#pragma once
+
+#include "attention/softmax.cuh"
+#include "attention/tiles.h"
+#include "host/launch.cuh"
+#include "ptx/cluster.cuh"
+#include "ptx/grid_dependency.cuh"
+
+namespace ltx::attention {
+// Each arch's source needs kernels of its own, under its own symbols.
+namespace {
+
+// In each block of a cluster. The rows are dealt out, and a block gets every block's part of its own.
+template <int kBlocks, int D>
+struct alignas(kVectorBytes) Inbox {
+  static_assert(kWarpRows % kBlocks == 0);
+
+  float values[kWarpRows / kBlocks][kBlocks][D];
+  float log_sums[kWarpRows / kBlocks][kBlocks];
+
+  __device__ __forceinline__ void send(int own_rank, int row, int column, const Floats<4>& part,
+                                       float log_sum) {
+    Inbox& theirs = *ptx::in_block(this, row % kBlocks);
+    *reinterpret_cast<Packed<float, 4>*>(&theirs.values[row / kBlocks][own_rank][column]) = pack<float>(part);
+    if (column == 0) theirs.log_sums[row / kBlocks][own_rank] = log_sum;
+  }
+
+  // Calls use(values, largest, total) with four columns of one of this block's rows.
+  template <class Use>
+  __device__ __forceinline__ void merge(int row, int column, Use use) const {
+    const auto& sums = log_sums[row / kBlocks];
+    float largest = -FLT_MAX, total = 0.0f;
+#pragma unroll
+    for (const float log_sum : sums) largest = fmaxf(largest, log_sum);
+    Floats<4> merged{};
+#pragma unroll
+    for (int rank = 0; rank < kBlocks; ++rank) {
+      const float weight = ptx::exp2(sums[rank] - largest);
+      merged = merged + load<float, 4>(&values[row / kBlocks][rank][column]).floats() * weight;
+      total += weight;
+    }
+    use(merged * inverse_or_zero(total), largest, total);
+  }
+};
+
+template <int kBlocks, int D>
+__device__ __forceinline__ Inbox<kBlocks, D>& inbox() {
+  __shared__ Inbox<kBlocks, D> own;
+  return own;
+}
+
+// The workspace holds every split's normalised output, then every split's log2_sum.
+__device__ __forceinline__ float* split_log_sums(const Params& p, int splits) {
+  return p.workspace + int64_t{p.batch} * p.queries * p.heads * splits * p.head_size;
+}
+
+// A block for each row of the output, a thread for each column.
+template <class T>
+__global__ __launch_bounds__(kMaxHeadSize) void merge_splits(const __grid_constant__ Params p,
+                                                             const int splits) {
+  constexpr int kSplitsPerLane = kMaxSplits / kWarpSize;
+  constexpr int kAtOnce = 16;
+  const int64_t row = blockIdx.x;
+  const int lane = threadIdx.x % kWarpSize;
+  const float* own =
+      p.workspace + row * splits * p.head_size + min(static_cast<int>(threadIdx.x), p.head_size - 1);
+  ptx::release_next_grid();
+  ptx::wait_for_prior_grid();
+
+  float weights[kSplitsPerLane], partials[kAtOnce];
+  const auto load_partials = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      partials[i] = first + i < splits ? own[(first + i) * p.head_size] : 0.0f;
+  };
+#pragma unroll
+  for (int i = 0; i < kSplitsPerLane; ++i) {
+    const int split = lane + i * kWarpSize;
+    weights[i] = split < splits ? split_log_sums(p, splits)[row * splits + split] : -INFINITY;
+  }
+  load_partials(0);
+
+  float largest = -FLT_MAX, total = 0.0f, merged = 0.0f;
+#pragma unroll
+  for (const float log_sum : weights) largest = fmaxf(largest, log_sum);
+  largest = warp_max(largest);
+#pragma unroll
+  for (float& weight : weights) total += weight = ptx::exp2(weight - largest);
+  total = warp_sum(total);
+#pragma unroll
+  for (int first = 0; first < kMaxSplits; first += kAtOnce) {
+    if (first >= splits) break;
+    if (first > 0) load_partials(first);
+#pragma unroll
+    for (int split = first; split < first + kAtOnce; ++split) {
+      merged = fmaf(partials[split - first],
+                    __shfl_sync(kFullWarp, weights[split / kWarpSize], split % kWarpSize), merged);
+    }
+  }
+
+  if (threadIdx.x < p.head_size)
+    static_cast<T*>(p.out)[row * p.head_size + threadIdx.x] = static_cast<T>(merged * inverse_or_zero(total));
+  if (threadIdx.x == 0 && p.lse) {
+    const uint32_t token = blockIdx.x / p.heads;
+    write_lse(p, token / p.queries, blockIdx.x % p.heads, token % p.queries, log2_sum(largest, total));
+  }
+}
+
+}  // namespace
+}  // namespace ltx::attention
