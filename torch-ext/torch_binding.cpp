@@ -3,6 +3,7 @@
 
 #include "bindings/attention.h"
 #include "bindings/gemm.h"
+#include "bindings/quantize.h"
 #include "bindings/rowwise.h"
 #include "registration.h"
 
@@ -51,6 +52,28 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
   ops.def(
       "linear_plan(int tokens, int features, int depth, int dtype, int arch, int multiprocessors) -> (int, "
       "int, int)");
+
+  ops.def("quantize(Tensor x) -> (Tensor, Tensor, Tensor)");
+  ops.def("rmsnorm_fp8(Tensor x, Tensor? weight, float eps) -> (Tensor, Tensor, Tensor)");
+  ops.def(
+      "add_rmsnorm_fp8(Tensor x, Tensor residual, Tensor? weight, float eps) "
+      "-> (Tensor, Tensor, Tensor, Tensor)");
+  ops.def(
+      "adaln_fp8(Tensor x, Tensor scale, Tensor scale_table, Tensor shift, Tensor shift_table, "
+      "Tensor? weight, float eps) -> (Tensor, Tensor, Tensor)");
+  ops.def(
+      "linear_fp8(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, Tensor? bias, "
+      "int activation, Tensor? gate, Tensor? gate_table, Tensor? residual, bool float16) -> Tensor");
+  ops.def(
+      "linear_qkv_fp8(Tensor x, Tensor x_scales, Tensor q_weight, Tensor q_scales, Tensor? q_bias, "
+      "Tensor k_weight, Tensor k_scales, Tensor? k_bias, Tensor v_weight, Tensor v_scales, Tensor? v_bias, "
+      "bool float16) -> (Tensor, Tensor, Tensor)");
+  ops.def(
+      "linear_glu_fp8(Tensor x, Tensor x_scales, Tensor gate_weight, Tensor gate_scales, Tensor? gate_bias, "
+      "Tensor up_weight, Tensor up_scales, Tensor? up_bias, int activation, bool float16) -> Tensor");
+  ops.def(
+      "linear_to_fp8(Tensor x, Tensor x_scales, Tensor x_norms, Tensor weight, Tensor weight_scales, "
+      "Tensor? bias, Tensor reach, int activation, bool float16) -> (Tensor, Tensor)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, ops) {
@@ -79,6 +102,14 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("linear", TORCH_BOX(&bindings::linear));
   ops.impl("linear_qkv", TORCH_BOX(&bindings::linear_qkv));
   ops.impl("linear_glu", TORCH_BOX(&bindings::linear_glu));
+  ops.impl("quantize", TORCH_BOX(&bindings::quantize));
+  ops.impl("rmsnorm_fp8", TORCH_BOX(&bindings::rmsnorm_fp8));
+  ops.impl("add_rmsnorm_fp8", TORCH_BOX(&bindings::add_rmsnorm_fp8));
+  ops.impl("adaln_fp8", TORCH_BOX(&bindings::adaln_fp8));
+  ops.impl("linear_fp8", TORCH_BOX(&bindings::linear_fp8));
+  ops.impl("linear_qkv_fp8", TORCH_BOX(&bindings::linear_qkv_fp8));
+  ops.impl("linear_glu_fp8", TORCH_BOX(&bindings::linear_glu_fp8));
+  ops.impl("linear_to_fp8", TORCH_BOX(&bindings::linear_to_fp8));
 }
 #endif
 

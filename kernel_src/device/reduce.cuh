@@ -5,31 +5,42 @@ namespace ltx {
 constexpr int kWarpSize = 32;
 constexpr unsigned kFullWarp = 0xffffffffu;
 
-// Sum over each aligned group of `lanes` lanes, a power of two. Every lane gets it.
-__device__ __forceinline__ float warp_sum(float value, int lanes = kWarpSize) {
+struct Plus {
+  __device__ __forceinline__ float operator()(float a, float b) const { return a + b; }
+};
+
+struct Larger {
+  __device__ __forceinline__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+// Over each aligned group of `lanes` lanes, a power of two. Every lane gets the result.
+template <class Join>
+__device__ __forceinline__ float warp_reduce(float value, int lanes = kWarpSize) {
 #pragma unroll
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    if (distance < lanes) value += __shfl_xor_sync(kFullWarp, value, distance);
+    if (distance < lanes) value = Join{}(value, __shfl_xor_sync(kFullWarp, value, distance));
   }
   return value;
 }
 
-__device__ __forceinline__ float warp_max(float value, int lanes = kWarpSize) {
-#pragma unroll
-  for (int distance = lanes / 2; distance > 0; distance /= 2)
-    value = fmaxf(value, __shfl_xor_sync(kFullWarp, value, distance));
-  return value;
+__device__ __forceinline__ float warp_sum(float value, int lanes = kWarpSize) {
+  return warp_reduce<Plus>(value, lanes);
 }
 
-// Sum over the threads that share a threadIdx.y, in an order that depends on blockDim.x alone.
-// blockDim.x is a power of two or a multiple of 32. Each sum of a kernel takes its own `kSlot`,
-// which spares the barrier that would guard the reuse of the partial sums.
-template <int kSlot>
-__device__ __forceinline__ float row_sum(float value) {
+__device__ __forceinline__ float warp_max(float value, int lanes = kWarpSize) {
+  return warp_reduce<Larger>(value, lanes);
+}
+
+// Over the threads that share a threadIdx.y, in an order that depends on blockDim.x alone; joining with zero
+// must change nothing. blockDim.x is a power of two or a multiple of 32. Each reduction of a kernel takes
+// its own `kSlot`, which spares the barrier that would guard the reuse of the partial results.
+template <int kSlot, class Join>
+__device__ __forceinline__ float row_reduce(float value) {
+  const Join join{};
   __shared__ float4 partials[16];  // a row's warps in groups of four, padded with zeros
 
-  if (blockDim.x <= kWarpSize) return warp_sum(value, blockDim.x);
-  value = warp_sum(value);
+  if (blockDim.x <= kWarpSize) return warp_reduce<Join>(value, blockDim.x);
+  value = warp_reduce<Join>(value);
 
   const unsigned warps = blockDim.x / kWarpSize;
   const unsigned groups = (warps + 3) / 4;
@@ -44,9 +55,14 @@ __device__ __forceinline__ float row_sum(float value) {
 #pragma unroll 1
   do {
     const float4 four = row_groups[group];
-    total += (four.x + four.y) + (four.z + four.w);
+    total = join(total, join(join(four.x, four.y), join(four.z, four.w)));
   } while (++group < groups);
   return total;
+}
+
+template <int kSlot>
+__device__ __forceinline__ float row_sum(float value) {
+  return row_reduce<kSlot, Plus>(value);
 }
 
 }  // namespace ltx

@@ -73,6 +73,14 @@ __device__ __forceinline__ float sum_of_squares(const Floats<N>& a) {
   return total;
 }
 
+template <int N>
+__device__ __forceinline__ float largest_magnitude(const Floats<N>& a) {
+  float largest = fabsf(a[0]);
+#pragma unroll
+  for (int i = 1; i < N; ++i) largest = fmaxf(largest, fabsf(a[i]));
+  return largest;
+}
+
 // Two 16-bit values in one register, the first in the low half.
 template <class T>
 __device__ __forceinline__ uint32_t pack_pair(float first, float second) {

@@ -41,6 +41,17 @@ struct Params {
   rowwise::Operand gate, gate_table, residual;
 };
 
+// x and the weights are e4m3, with a scale for each row; `dtype` is that of all else. `depth` and the
+// matrices' strides count pairs of values, so plans, tiles and tensor maps are those of the 16-bit types.
+struct Fp8Params : Params {
+  const float* x_scales = nullptr;
+  const float* weight_scales[kMaxProjections] = {};
+  // With these the output is e4m3 too: a single one, with no gate or residual. See fp8_scales.cuh.
+  float* out_scales = nullptr;
+  const float* x_norms = nullptr;
+  const float* reach = nullptr;  // the largest L2 norm of a row of weights, then the largest |bias|
+};
+
 enum class Kernel { kPlain, kMma, kWgmma };
 
 struct Plan {
@@ -56,5 +67,9 @@ Plan make_plan(const Params& params, const DeviceFacts& device);
 bool has_vector_epilogue(const Params& params);
 
 Status linear(const Params& params, const Plan& plan, const DeviceFacts& device, Stream stream);
+
+// Needs a plan for kWgmma. It is weak: a build without sm_90 leaves it out.
+__attribute__((weak)) Status linear_fp8(const Fp8Params& params, const Plan& plan, const DeviceFacts& device,
+                                        Stream stream);
 
 }  // namespace ltx::gemm

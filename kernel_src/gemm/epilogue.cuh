@@ -62,11 +62,11 @@ class Epilogue {
   }
 
   // By kThreads threads, after a barrier among them.
-  template <int kThreads, class T, int kTokens>
+  template <int kThreads, int kBatch = 4, class T, int kTokens>
   __device__ __forceinline__ void finish(const Params& p, const Tile& tile, StagedTile<T, kTokens>& staged,
                                          int thread) const {
     if (!vectorized_) return finish_rows<kThreads, 1, 1>(p, tile, staged, thread, wide_rows_);
-    finish_rows<kThreads, kVectorLanes<T>, 4>(p, tile, staged, thread, narrow_rows_);
+    finish_rows<kThreads, kVectorLanes<T>, kBatch>(p, tile, staged, thread, narrow_rows_);
   }
 
  private:

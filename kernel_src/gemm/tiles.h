@@ -29,8 +29,9 @@ template <int kTokens_>
 struct WgmmaTiles {
   static constexpr int kTokens = kTokens_;
   static constexpr int kStages = kTokens <= 160 ? 5 : 4;
-  static constexpr int kCluster = 2;     // blocks that share each tile of x
-  static constexpr int kGroupTiles = 8;  // of tokens; see Scheduler
+  static constexpr int kCluster = 2;       // blocks that share each tile of x
+  static constexpr int kGroupTiles = 8;    // of tokens; see Scheduler
+  static constexpr int kEpilogueRows = 4;  // whose loads a thread has in flight
 };
 
 // Calls `body` with the WgmmaTiles of each size that is compiled.
@@ -39,11 +40,11 @@ constexpr void for_each_wgmma_tiles(Body body) {
   body(WgmmaTiles<128>{}), body(WgmmaTiles<168>{}), body(WgmmaTiles<176>{}), body(WgmmaTiles<192>{});
 }
 
-template <class Tiles>
+template <class Tiles, bool kFp8 = false>
 constexpr int wgmma_shared_bytes() {
   constexpr int kBarrierBytes = 128;
   return 2 * kTileDepth * (kTileFeatures + Tiles::kTokens) * Tiles::kStages +
-         2 * kTileFeatures * Tiles::kTokens + kBarrierBytes;
+         2 * kTileFeatures * Tiles::kTokens + kBarrierBytes + (kFp8 ? 2 * 4 * Tiles::kTokens : 0);
 }
 
 struct MmaTiles {

@@ -9,6 +9,7 @@
 #include "device/reduce.cuh"
 #include "device/swizzled_tile.cuh"
 #include "gemm/epilogue.cuh"
+#include "gemm/fp8_scales.cuh"
 #include "host/tensor_map.cuh"
 #include "ptx/cluster.cuh"
 
@@ -18,8 +19,12 @@ struct TensorMaps {
   CUtensorMap x, weights[kMaxProjections];
 };
 
-template <class T, class Tiles>
+// P is Params or Fp8Params.
+template <class T, class Tiles, class P>
 struct WgmmaLinear {
+  using Params = P;
+  static constexpr bool kFp8 = std::is_same_v<P, Fp8Params>;
+  static constexpr int kSharedBytes = wgmma_shared_bytes<Tiles, kFp8>();
   static constexpr int kTokens = Tiles::kTokens;
   static constexpr int kStages = Tiles::kStages;
   static constexpr int kCluster = Tiles::kCluster;
@@ -36,8 +41,11 @@ struct WgmmaLinear {
     Stage stages[kStages];
     StagedTile<T, kTokens> staged;
     Pipeline<kStages> ring;
+    TokenScales<kTokens> token_scales;  // only FP8 allocates it
   };
-  static_assert(offsetof(Shared, ring) + sizeof(Shared::ring) <= wgmma_shared_bytes<Tiles>());
+  static_assert(offsetof(Shared, token_scales) + kFp8 * sizeof(Shared::token_scales) <= kSharedBytes);
+
+  using Scales = Fp8Scales<kTokens, ptx::kWarpgroupSize>;
 
   const Params& p;
   const Scheduler& scheduler;
@@ -92,6 +100,8 @@ struct WgmmaLinear {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         bias[i] = bias_of<T>(p, tile, i / 2, warp % 4 * 16 + i % 2 * 8 + thread % kWarpSize / 4);
+      Scales scales;
+      if constexpr (kFp8) scales.load(p, tile, warp % 4 * 16 + thread % kWarpSize / 4, thread);
 
       float sums[2][kTokens / 2] = {};
       ptx::pin(sums[0]);
@@ -113,9 +123,13 @@ struct WgmmaLinear {
       release(previous);
 
       wait_for_other(kStagingFree);
-      stage_tile(sums, bias, warp % 4);
+      if constexpr (kFp8) {
+        scales.share(p, tile, shared.token_scales, thread);
+        ptx::sync_named(kTileStaged + me, ptx::kWarpgroupSize);
+      }
+      stage_tile(sums, scales, bias, warp % 4);
       ptx::sync_named(kTileStaged + me, ptx::kWarpgroupSize);
-      epilogue.finish<ptx::kWarpgroupSize>(p, tile, shared.staged, thread);
+      finish(epilogue, tile, thread);
       hand_to_other(kStagingFree);
     }
   }
@@ -129,7 +143,12 @@ struct WgmmaLinear {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int offset = stage.x.step_bytes(k);
-        ptx::wgmma<T>(sums[half], weights + (half * sizeof(stage.weights[0]) + offset), x + offset, true);
+        const ptx::Descriptor own = weights + (half * sizeof(stage.weights[0]) + offset);
+        if constexpr (kFp8) {
+          ptx::wgmma_fp8(sums[half], own, x + offset, true);
+        } else {
+          ptx::wgmma<T>(sums[half], own, x + offset, true);
+        }
       }
     }
     ptx::commit_products();
@@ -142,27 +161,45 @@ struct WgmmaLinear {
   }
 
   // Transposes eight tokens at a time: a thread's sums are four features of two tokens.
-  __device__ __forceinline__ void stage_tile(const float (&sums)[2][kTokens / 2], const float (&bias)[4],
-                                             int warp) const {
+  __device__ __forceinline__ void stage_tile(const float (&sums)[2][kTokens / 2], const Scales& scales,
+                                             const float (&bias)[4], int warp) const {
     const int lane = threadIdx.x % kWarpSize;
     const uint32_t own = ptx::shared_address(
         shared.staged.at(lane % 8, lane / 16 * kHalfFeatures + warp * 16 + lane / 8 % 2 * 8));
+    const float2* token_scales = reinterpret_cast<const float2*>(shared.token_scales.in) + lane % 4;
+    float2 next;  // read a step ahead: no load moves past the store below
+    if constexpr (kFp8) next = token_scales[0];
 #pragma unroll
     for (int eight = 0; eight < kTokens / 8; ++eight) {
+      float2 tokens;
+      if constexpr (kFp8) tokens = next, next = token_scales[4 * min(eight + 1, kTokens / 8 - 1)];
       uint32_t words[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float* pair = &sums[i / 2][4 * eight + i % 2 * 2];
-        words[i] = pack_pair<T>(pair[0] + bias[i], pair[1] + bias[i]);
+        if constexpr (kFp8) {
+          words[i] = pack_pair<T>(fmaf(pair[0] * tokens.x, scales.features[i], bias[i]),
+                                  fmaf(pair[1] * tokens.y, scales.features[i], bias[i]));
+        } else {
+          words[i] = pack_pair<T>(pair[0] + bias[i], pair[1] + bias[i]);
+        }
       }
       ptx::store_matrices_transposed(own + 8 * eight * sizeof(shared.staged.chunks[0]), words);
     }
+  }
+
+  __device__ __forceinline__ void finish(const Epilogue& epilogue, const Tile& tile, int thread) const {
+    if constexpr (kFp8) {
+      if (p.out_scales)
+        return finish_quantized<ptx::kWarpgroupSize>(p, tile, shared.staged, shared.token_scales, thread);
+    }
+    epilogue.finish<ptx::kWarpgroupSize, Tiles::kEpilogueRows>(p, tile, shared.staged, thread);
   }
 };
 
 template <class Block>
 __global__ __cluster_dims__(Block::kCluster, 1, 1)
-    __launch_bounds__(Block::kThreads, 1) void wgmma_linear(const __grid_constant__ Params p,
+    __launch_bounds__(Block::kThreads, 1) void wgmma_linear(const __grid_constant__ typename Block::Params p,
                                                             const __grid_constant__ TensorMaps maps,
                                                             const __grid_constant__ Scheduler scheduler,
                                                             const __grid_constant__ Epilogue epilogue) {
@@ -194,9 +231,9 @@ __global__ __cluster_dims__(Block::kCluster, 1, 1)
   }
 }
 
-template <class T, class Tiles>
-Status launch_wgmma(const Params& p, const DeviceFacts& device, Stream stream) {
-  using Block = WgmmaLinear<T, Tiles>;
+template <class T, class Tiles, class P>
+Status launch_wgmma(const P& p, const DeviceFacts& device, Stream stream) {
+  using Block = WgmmaLinear<T, Tiles, P>;
   const auto map = [&](CUtensorMap* to, const Matrix& from, int rows, int box_rows) {
     return make_tensor_map(to, {from.data, {p.depth, rows, 1, 1}, {from.stride, 0, 0}}, box_rows);
   };
@@ -209,9 +246,20 @@ Status launch_wgmma(const Params& p, const DeviceFacts& device, Stream stream) {
 
   const Scheduler scheduler(p, Tiles::kTokens, Tiles::kGroupTiles, Tiles::kCluster);
   const uint32_t clusters = std::min<uint32_t>(scheduler.units(), device.multiprocessors / Tiles::kCluster);
-  const LaunchShape shape{dim3(clusters * Tiles::kCluster), dim3(Block::kThreads),
-                          wgmma_shared_bytes<Tiles>()};
+  const LaunchShape shape{dim3(clusters * Tiles::kCluster), dim3(Block::kThreads), Block::kSharedBytes};
   return launch<wgmma_linear<Block>>(shape, stream, p, maps, scheduler, Epilogue(p));
+}
+
+template <class P>
+Status launch_planned_wgmma(const P& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
+  return dispatch_half_dtype(p.dtype, [&](auto element) {
+    using T = decltype(element);
+    Status status{"the plan's tile is not compiled"};
+    for_each_wgmma_tiles([&](auto tiles) {
+      if (tiles.kTokens == plan.tile_tokens) status = launch_wgmma<T, decltype(tiles)>(p, device, stream);
+    });
+    return status;
+  });
 }
 
 }  // namespace ltx::gemm

@@ -96,13 +96,13 @@ __device__ __forceinline__ void pin(uint32_t (&registers)[N]) {
 #define LTX_OPERANDS_176 LTX_OPERANDS_160, LTX_EIGHT(80)
 #define LTX_OPERANDS_192 LTX_OPERANDS_176, LTX_EIGHT(88)
 
-#define LTX_ISSUE(N, TYPE, ACCUMULATE, SOURCES, ...)                                               \
+#define LTX_ISSUE(N, TYPES, ACCUMULATE, SOURCES, ...)                                              \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ACCUMULATE ", 0;\n"                             \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" LTX_NAMES_##N  \
+               "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" LTX_NAMES_##N                     \
                "}, " SOURCES "; }" : LTX_OPERANDS_##N : "r"(int{accumulate}), __VA_ARGS__)
 #define LTX_ISSUE_FOR_T(N, ...)                                                                    \
-  if constexpr (std::is_same_v<T, __half>) LTX_ISSUE(N, "f16", __VA_ARGS__);                       \
-  else LTX_ISSUE(N, "bf16", __VA_ARGS__)
+  if constexpr (std::is_same_v<T, __half>) LTX_ISSUE(N, "k16.f32.f16.f16", __VA_ARGS__);           \
+  else LTX_ISSUE(N, "k16.f32.bf16.bf16", __VA_ARGS__)
 
 // d[64 x N] = a[64 x 16] * b[16 x N] + (accumulate ? d : 0). `a` is in shared memory or in four
 // registers. Rows of `b` in memory run along k, or along n if kTransposed. I0... number the inputs.
@@ -119,6 +119,12 @@ __device__ __forceinline__ void pin(uint32_t (&registers)[N]) {
     LTX_ISSUE_FOR_T(N, I0, "{%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5 ", p, 1, 1, %" #I6,   \
                     "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()),                     \
                     "n"(int{kTransposed}));                                                        \
+  }                                                                                                \
+  /* The same bytes as 32 e4m3 values. Hopper keeps fewer bits of these sums than fp32 has. */     \
+  __device__ __forceinline__ void wgmma_fp8(float (&d)[N / 2], Descriptor a, Descriptor b,         \
+                                            bool accumulate) {                                     \
+    LTX_ISSUE(N, "k32.f32.e4m3.e4m3", I0, "%" #I1 ", %" #I2 ", p, 1, 1",                           \
+              "l"(a.bits()), "l"(b.bits()));                                                       \
   }
 
 LTX_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)

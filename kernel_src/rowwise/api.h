@@ -45,6 +45,28 @@ struct NormParams {
 
 Status norm(const NormParams& params, Stream stream);
 
+// A row is its e4m3 values times its scale, which takes the largest of them to 448.
+struct QuantizedRows {
+  void* values = nullptr;
+  float* scales = nullptr;
+  float* norms = nullptr;  // L2
+};
+
+struct QuantizeParams {
+  Shape shape;
+  Operand x;
+  QuantizedRows out;
+};
+
+// `quantized` stands for `out`.
+struct QuantizedNormParams : NormParams {
+  QuantizedRows quantized;
+};
+
+// For what plan.h says that they take. They are weak: a build without sm_90 leaves them out.
+__attribute__((weak)) Status quantize(const QuantizeParams& params, Stream stream);
+__attribute__((weak)) Status quantized_norm(const QuantizedNormParams& params, Stream stream);
+
 enum class Activation { kGelu, kGeluTanh, kSilu };
 
 // out = activation(x) * factor; the factor is optional and has x's dtype

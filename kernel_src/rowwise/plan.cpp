@@ -63,6 +63,21 @@ Plan plan_norm(const NormParams& p) {
   return plan;
 }
 
+bool can_quantize_in_norm(const NormParams& p) {
+  const bool has_form =
+      !p.centered && !p.bias && !p.gate && (!p.scale || (!p.residual && p.scale_table && p.shift_table));
+  return has_form && p.x.dtype != Dtype::kFloat32 && plan_norm(p).path == Path::kResident;
+}
+
+Plan plan_quantize(const QuantizeParams& p) {
+  const int lanes = vector_lanes(p.x.dtype);
+  const int64_t threads = ceil_div(p.shape.width, lanes * kQuantizeVectors);
+  const bool resident = p.x.dtype != Dtype::kFloat32 && p.shape.width % lanes == 0 &&
+                        threads <= kMaxBlockThreads && is_vectorizable(p.x, lanes) && is_narrow(p.x) &&
+                        is_narrow(p.shape.rows());
+  return fill_block(resident ? Path::kResident : Path::kScalar, summing_threads(threads));
+}
+
 Plan plan_rope(const RopeParams& p) {
   const Dtype dtype = p.q.x.dtype;
   const int lanes = vector_lanes(dtype);

@@ -9,6 +9,8 @@ constexpr int kMaxBlockThreads = 1024;
 constexpr int kMaxResidentThreads = 512;  // more would leave each too few registers
 
 constexpr int kResidentVectors = 2;  // of a row, in each thread of a norm
+constexpr int kQuantizeVectors = 4;
+constexpr int kMaxQuantizedWidth = kMaxBlockThreads * kQuantizeVectors * 8;
 
 // LTX's tables are as large as q and k together, so there a thread rotates both with one read of them.
 constexpr int heads_per_thread(Pairing pairing, bool normalized) {
@@ -39,6 +41,12 @@ bool is_narrow(int64_t items);
 bool is_narrow(const Operand& operand);
 
 Plan plan_norm(const NormParams& params);
+
+// An RMSNorm of resident 16-bit rows: alone, after a residual, or modulated with tables.
+bool can_quantize_in_norm(const NormParams& params);
+
+// Resident, for aligned rows of up to kMaxQuantizedWidth 16-bit values. There is no other kernel.
+Plan plan_quantize(const QuantizeParams& params);
 
 // Resident or scalar.
 Plan plan_rope(const RopeParams& params);

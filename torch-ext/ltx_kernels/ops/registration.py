@@ -23,7 +23,9 @@ def like_first_two(x: Tensor, y: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), y.new_empty(y.shape)
 
 
-def register(reference: Callable[..., Any], fake: Callable[..., Any] = like_first) -> Callable[..., Any]:
+def register(
+    reference: Callable[..., Any], fake: Callable[..., Any] = like_first, *, differentiable: bool = True
+) -> Callable[..., Any]:
     """Returns a function that calls the op, which has the name and the arguments of `reference`."""
     name = add_op_namespace_prefix(reference.__name__)
 
@@ -34,6 +36,8 @@ def register(reference: Callable[..., Any], fake: Callable[..., Any] = like_firs
         )
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if not differentiable:
+            raise NotImplementedError(f"{reference.__name__} has no gradient")
         return _recompute_gradients(reference, ctx, grads)
 
     torch.library.impl(name, "CPU", on_cpu)

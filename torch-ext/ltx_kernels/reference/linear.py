@@ -9,15 +9,26 @@ ACTIVATIONS = (None, "gelu", "gelu_tanh", "silu")
 NO_ACTIVATION, GELU, GELU_TANH, SILU = range(4)
 
 
+def activate(values: Tensor, activation: int) -> Tensor:
+    if activation in (GELU, GELU_TANH):
+        return functional.gelu(values, approximate="tanh" if activation == GELU_TANH else "none")
+    return functional.silu(values) if activation == SILU else values
+
+
+def gate_and_add(
+    values: Tensor, gate: Tensor | None, gate_table: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    if gate is not None:
+        values = values * (gate.float() if gate_table is None else gate.float() + gate_table.float())
+    return values if residual is None else values + residual.float()
+
+
 def _project(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int = NO_ACTIVATION) -> Tensor:
     """In fp32. The product is rounded to x's dtype before the activation, as in the kernels."""
     dtype = x.dtype if x.is_cuda else torch.float32  # a GPU only comes here for gradients
     with torch.autocast(x.device.type, enabled=False):
         product = functional.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-    values = product.to(x.dtype).float()
-    if activation in (GELU, GELU_TANH):
-        return functional.gelu(values, approximate="tanh" if activation == GELU_TANH else "none")
-    return functional.silu(values) if activation == SILU else values
+    return activate(product.to(x.dtype).float(), activation)
 
 
 def linear(
@@ -30,10 +41,7 @@ def linear(
     residual: Tensor | None,
     arch: int,
 ) -> Tensor:
-    values = _project(x, weight, bias, activation)
-    if gate is not None:
-        values = values * (gate.float() if gate_table is None else gate.float() + gate_table.float())
-    return (values if residual is None else values + residual.float()).to(x.dtype)
+    return gate_and_add(_project(x, weight, bias, activation), gate, gate_table, residual).to(x.dtype)
 
 
 def linear_qkv(

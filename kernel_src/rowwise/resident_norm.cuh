@@ -1,0 +1,128 @@
+// The tuned norm, for rows that fit in a block's registers.
+#pragma once
+
+#include "rowwise/slice.cuh"
+
+namespace ltx::rowwise {
+namespace {
+
+// total / width. The correction step gives a constant row its own value as mean, and so zeros as output.
+__device__ __forceinline__ float exact_mean(float total, float width, float inverse_width) {
+  const float estimate = total * inverse_width;
+  return fmaf(fmaf(-estimate, width, total), inverse_width, estimate);
+}
+
+template <int N>
+__device__ __forceinline__ Floats<N> modulate(const Floats<N>& x, const Floats<N>& scale,
+                                              const Floats<N>& shift) {
+  return map([](float value, float gain, float offset) { return fmaf(value, 1.0f + gain, offset); }, x, scale,
+             shift);
+}
+
+enum class Modulation { kNone, kPlain, kWithTables };
+
+template <class T_, bool kAdds_, bool kCenters_, Modulation kModulation>
+struct ResidentConfig {
+  using T = T_;
+  using Params = NormParams;
+  static constexpr bool kAdds = kAdds_;
+  static constexpr bool kCenters = kCenters_;
+  static constexpr bool kModulates = kModulation != Modulation::kNone;
+  static constexpr bool kHasTables = kModulation == Modulation::kWithTables;
+};
+
+// The row stays in registers. An H200 leaves about 25 instructions an element, so an absent operand
+// costs one branch for the whole slice, and threads past the end repeat work instead of branching.
+template <class Config>
+__global__ __launch_bounds__(kMaxResidentThreads) void resident_norm(
+    const __grid_constant__ typename Config::Params p, const __grid_constant__ RowGrid<uint32_t> grid,
+    const float inverse_width, const uint32_t prefetch_distance) {
+  using T = typename Config::T;
+  constexpr int N = kVectorLanes<T>;
+  constexpr int V = kResidentVectors;
+
+  const uint32_t vectors = static_cast<uint32_t>(p.shape.width) / N;
+  const uint32_t row = min(thread_row<uint32_t>(), grid.rows - 1);
+  const uint32_t own_vectors = thread_row<uint32_t>() < grid.rows ? vectors : 0;
+  const auto index = grid.index(row);
+  const auto inside = [&](int v) { return threadIdx.x + v * blockDim.x < own_vectors; };
+  const auto kept = [&](int v, float value) {
+    return __int_as_float(__float_as_int(value) & -int{inside(v)});
+  };
+  uint32_t at[V];
+  for_each<V>([&](int v) { at[v] = min(threadIdx.x + v * blockDim.x, vectors - 1); });
+  enter_grid();
+
+  Slice<T, V> input, residual, gain, offset;
+  Slice<T, V> extra, more;  // the gate and its table; then the other two tables, or the weight
+  input.load({p.x, index}, at);
+  if constexpr (Config::kAdds) residual.load({p.residual, index}, at);
+  if constexpr (Config::kModulates) {
+    gain.load({p.scale, index}, at);
+    offset.load({p.shift, index}, at);
+    if (!Config::kHasTables && p.weight) extra.load(Row<N>(p.weight), at);
+  } else {
+    if (p.weight) gain.load(Row<N>(p.weight), at);
+    if (Config::kCenters && p.bias) offset.load(Row<N>(p.bias), at);
+  }
+  // A residual keeps enough loads in flight by itself.
+  if (!Config::kAdds && blockDim.x >= kWarpSize && threadIdx.x == 0 && row + prefetch_distance < grid.rows) {
+    ptx::prefetch_to_l2(Row<N>(p.x, grid.index(row + prefetch_distance)).start, vectors * kVectorBytes);
+  }
+
+  if constexpr (Config::kAdds) {
+    // Rounded, so that the norm sees the very sum that the caller gets.
+    if (Config::kModulates && p.gate) {
+      extra.load({p.gate, index}, at);
+      more.load(Row<N>(p.gate_table), at);
+      for_each<V>([&](int v) { input.vectors[v] = pack<T>(fma(extra[v] + more[v], input[v], residual[v])); });
+    } else {
+      for_each<V>([&](int v) { input.vectors[v] = pack<T>(input[v] + residual[v]); });
+    }
+    const OutputRow<T, N> sum_row(p.sum, row, vectors);
+    for_each<V>([&](int v) { sum_row.write_if(inside(v), at[v], input.vectors[v]); });
+  }
+  if constexpr (Config::kHasTables) {
+    extra.load(Row<N>(p.scale_table), at);
+    more.load(Row<N>(p.shift_table), at);
+  }
+
+  Floats<N> x[V];
+  for_each<V>([&](int v) { x[v] = input[v]; });
+  if constexpr (Config::kCenters) {
+    float total = 0.0f;
+    for_each<V>([&](int v) { total += kept(v, sum(x[v])); });
+    const float mean = exact_mean(row_sum<0>(total), vectors * N, inverse_width);
+    for_each<V>([&](int v) { x[v] = x[v] - mean; });
+  }
+  float squares = 0.0f;
+  for_each<V>([&](int v) { squares += kept(v, sum_of_squares(x[v])); });
+  const float inverse_rms = rsqrtf(fmaf(row_sum<1>(squares), inverse_width, p.eps));
+  for_each<V>([&](int v) { x[v] = x[v] * inverse_rms; });
+
+  if constexpr (Config::kHasTables) {
+    if (p.weight) {
+      input.load(Row<N>(p.weight), at);
+      for_each<V>([&](int v) { x[v] = x[v] * input[v]; });
+    }
+    for_each<V>([&](int v) { x[v] = modulate(x[v], gain[v] + extra[v], offset[v] + more[v]); });
+  } else if constexpr (Config::kModulates) {
+    if (p.weight) for_each<V>([&](int v) { x[v] = x[v] * extra[v]; });
+    for_each<V>([&](int v) { x[v] = modulate(x[v], gain[v], offset[v]); });
+  } else if (Config::kCenters && p.weight && p.bias) {
+    for_each<V>([&](int v) { x[v] = fma(x[v], gain[v], offset[v]); });
+  } else if (Config::kCenters && p.bias) {
+    for_each<V>([&](int v) { x[v] = x[v] + offset[v]; });
+  } else if (p.weight) {
+    for_each<V>([&](int v) { x[v] = x[v] * gain[v]; });
+  }
+  if constexpr (std::is_same_v<typename Config::Params, QuantizedNormParams>) {
+    write_quantized(p.quantized, row, vectors, x, at, inside);
+  } else {
+    const OutputRow<T, N> out_row(p.out, row, vectors);
+    for_each<V>([&](int v) { out_row.write_if(inside(v), at[v], pack<T>(x[v])); });
+  }
+}
+
+}  // namespace
+}  // namespace ltx::rowwise

@@ -1,0 +1,94 @@
+#include "bindings/quantize.h"
+
+#include "bindings/norm_layout.h"
+#include "rowwise/plan.h"
+
+namespace ltx::bindings {
+namespace {
+
+Sizes quantizable_sizes(const Tensor& x) {
+  const Sizes sizes = sizes_of(x);
+  require(dtype_of("x", x) != Dtype::kFloat32, "x", "must be float16 or bfloat16");
+  require(!sizes.empty() && sizes.back() > 0 && sizes.back() % 16 == 0 &&
+              sizes.back() <= rowwise::kMaxQuantizedWidth,
+          "x", "must end in a multiple of 16, up to 32768");
+  return sizes;
+}
+
+QuantizedRows allocate_rows(const Tensor& x, const Sizes& sizes, rowwise::QuantizedRows* to) {
+  const Sizes rows(sizes.begin(), sizes.end() - 1);
+  Tensor values = allocate_fp8(x, sizes);
+  Tensor scales = allocate(x, rows, Dtype::kFloat32), norms = allocate(x, rows, Dtype::kFloat32);
+  *to = {values.mutable_data_ptr(), static_cast<float*>(scales.mutable_data_ptr()),
+         static_cast<float*>(norms.mutable_data_ptr())};
+  return {values, scales, norms};
+}
+
+QuantizedRows run_norm(const char* op, const Tensor& x, const NormInputs& in, double eps,
+                       void* sum = nullptr) {
+  const DeviceScope device("x", x);
+  const Sizes sizes = quantizable_sizes(x);
+  if (x.numel() == 0) return quantize(x);
+
+  rowwise::QuantizedNormParams p;
+  const RowLayout layout = describe_norm(device, sizes, x, in, &p);
+  p.sum = sum;
+  p.eps = static_cast<float>(eps);
+  if (!rowwise::can_quantize_in_norm(p)) {
+    Tensor normalized = allocate(x, sizes);
+    p.out = normalized.mutable_data_ptr();
+    check(op, rowwise::norm(p, device.stream()));
+    return quantize(normalized);
+  }
+  QuantizedRows out = allocate_rows(x, sizes, &p.quantized);
+  check(op, rowwise::quantized_norm ? rowwise::quantized_norm(p, device.stream()) : Status{kMissingArch});
+  return out;
+}
+
+}  // namespace
+
+QuantizedRows quantize(const Tensor& x) {
+  const DeviceScope device("x", x);
+  const Sizes sizes = quantizable_sizes(x);
+  rowwise::QuantizeParams p;
+  QuantizedRows out = allocate_rows(x, sizes, &p.out);
+  if (x.numel() == 0) return out;
+
+  const auto lay_out = [&](const Tensor& rows) {
+    p.x = {};
+    RowLayout layout(device, sizes, RowLayout::Width::kLastDimension, {{"x", rows, &p.x}});
+    p.shape = layout.shape();
+    return layout;
+  };
+  RowLayout layout = lay_out(x);
+  OptionalTensor copy;
+  if (rowwise::plan_quantize(p).path != rowwise::Path::kResident) {
+    copy = contiguous_copy("x", x, sizes);
+    layout = lay_out(*copy);
+  }
+  check("quantize", rowwise::quantize ? rowwise::quantize(p, device.stream()) : Status{kMissingArch});
+  return out;
+}
+
+QuantizedRows rmsnorm_fp8(const Tensor& x, const OptionalTensor& weight, double eps) {
+  NormInputs in;
+  in.weight = weight;
+  return run_norm("rmsnorm_fp8", x, in, eps);
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> add_rmsnorm_fp8(const Tensor& x, const Tensor& residual,
+                                                           const OptionalTensor& weight, double eps) {
+  require(residual.scalar_type() == x.scalar_type(), "residual", "must have the dtype of x");
+  NormInputs in;
+  in.residual = residual;
+  in.weight = weight;
+  Tensor sum = allocate(x, sizes_of(x));
+  return std::tuple_cat(run_norm("add_rmsnorm_fp8", x, in, eps, sum.mutable_data_ptr()), std::tuple(sum));
+}
+
+QuantizedRows adaln_fp8(const Tensor& x, const Tensor& scale, const Tensor& scale_table, const Tensor& shift,
+                        const Tensor& shift_table, const OptionalTensor& weight, double eps) {
+  return run_norm("adaln_fp8", x, {{}, {}, {}, weight, {}, scale, scale_table, shift, shift_table}, eps);
+}
+
+}  // namespace ltx::bindings

@@ -1,0 +1,152 @@
+"""Rows in e4m3 with a scale each, and products of them. The sums here are exact to fp32; Hopper's are not."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from . import norms
+from .linear import NO_ACTIVATION, activate, gate_and_add
+
+E4M3 = torch.float8_e4m3fn
+LARGEST = 448.0
+MAX_WIDTH = 32768
+ROUNDING_MARGIN = 1.25  # x and w may each have grown by a sixteenth
+
+Rows = tuple[Tensor, Tensor, Tensor]  # values, scales and L2 norms
+
+
+def output_dtype(float16: bool) -> torch.dtype:
+    return torch.float16 if float16 else torch.bfloat16
+
+
+def _scale_for(largest: Tensor) -> Tensor:
+    """A normal number, so that its inverse is finite and zeros stay zeros."""
+    return (largest * (1 / LARGEST)).clamp(min=torch.finfo(torch.float32).tiny)
+
+
+def _round(scaled: Tensor) -> Tensor:
+    return scaled.clamp(-LARGEST, LARGEST).to(E4M3)
+
+
+def _quantize(x: Tensor, dtype: torch.dtype) -> Rows:
+    if dtype == torch.float32:
+        raise ValueError("x must be float16 or bfloat16")
+    if x.dim() == 0 or x.shape[-1] % 16 or not 0 < x.shape[-1] <= MAX_WIDTH:
+        raise ValueError(f"x must end in a multiple of 16, up to {MAX_WIDTH}")
+    scales = _scale_for(x.abs().amax(-1).float())
+    scaled = x.float() * scales.reciprocal()[..., None]
+    return _round(scaled), scales, scaled.norm(dim=-1) * scales
+
+
+def quantize(x: Tensor) -> Rows:
+    return _quantize(x, x.dtype)
+
+
+def rmsnorm_fp8(x: Tensor, weight: Tensor | None, eps: float) -> Rows:
+    return _quantize(norms.normalize(x, weight, eps), x.dtype)
+
+
+def add_rmsnorm_fp8(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, ...]:
+    total = norms.gated_add(x, residual, None, None)
+    return (*rmsnorm_fp8(total, weight, eps), total)
+
+
+def adaln_fp8(
+    x: Tensor,
+    scale: Tensor,
+    scale_table: Tensor,
+    shift: Tensor,
+    shift_table: Tensor,
+    weight: Tensor | None,
+    eps: float,
+) -> Rows:
+    return _quantize(
+        norms.adaln(x.float(), scale, scale_table, shift, shift_table, weight, eps, False), x.dtype
+    )
+
+
+def _project(
+    x: Tensor,
+    x_scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    activation: int,
+    float16: bool,
+) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):
+        product = x.float() @ weight.float().T * x_scales[..., None] * weight_scales
+    if bias is not None:
+        product = product + bias.float()
+    return activate(product.to(output_dtype(float16)).float(), activation)
+
+
+def linear_fp8(
+    x: Tensor,
+    x_scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    activation: int,
+    gate: Tensor | None,
+    gate_table: Tensor | None,
+    residual: Tensor | None,
+    float16: bool,
+) -> Tensor:
+    values = _project(x, x_scales, weight, weight_scales, bias, activation, float16)
+    return gate_and_add(values, gate, gate_table, residual).to(output_dtype(float16))
+
+
+def linear_qkv_fp8(
+    x: Tensor,
+    x_scales: Tensor,
+    q_weight: Tensor,
+    q_scales: Tensor,
+    q_bias: Tensor | None,
+    k_weight: Tensor,
+    k_scales: Tensor,
+    k_bias: Tensor | None,
+    v_weight: Tensor,
+    v_scales: Tensor,
+    v_bias: Tensor | None,
+    float16: bool,
+) -> tuple[Tensor, ...]:
+    return tuple(
+        _project(x, x_scales, *each, NO_ACTIVATION, float16).to(output_dtype(float16))
+        for each in ((q_weight, q_scales, q_bias), (k_weight, k_scales, k_bias), (v_weight, v_scales, v_bias))
+    )
+
+
+def linear_glu_fp8(
+    x: Tensor,
+    x_scales: Tensor,
+    gate_weight: Tensor,
+    gate_scales: Tensor,
+    gate_bias: Tensor | None,
+    up_weight: Tensor,
+    up_scales: Tensor,
+    up_bias: Tensor | None,
+    activation: int,
+    float16: bool,
+) -> Tensor:
+    gate = _project(x, x_scales, gate_weight, gate_scales, gate_bias, activation, float16)
+    up = _project(x, x_scales, up_weight, up_scales, up_bias, NO_ACTIVATION, float16)
+    return (gate * up).to(output_dtype(float16))
+
+
+def linear_to_fp8(
+    x: Tensor,
+    x_scales: Tensor,
+    x_norms: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    reach: Tensor,
+    activation: int,
+    float16: bool,
+) -> tuple[Tensor, Tensor]:
+    """`reach` is the largest norm of a row of weights, then the largest |bias|: they bound a row's values."""
+    scales = _scale_for(ROUNDING_MARGIN * (x_norms * reach[0] + reach[1]))
+    values = _project(x, x_scales, weight, weight_scales, bias, activation, float16)
+    return _round(values / scales[..., None]), scales
