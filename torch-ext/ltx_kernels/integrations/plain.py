@@ -73,6 +73,10 @@ def runs_stock(module: nn.Module) -> bool:
     return "forward" not in module.__dict__ or is_stock_forward(module, module.forward)
 
 
+def is_idle_dropout(module: Any) -> bool:
+    return type(module) is nn.Dropout and not (module.training and module.p) and runs_stock(module)
+
+
 def bare_patch(module: nn.Module, kind: type[SomePatch]) -> SomePatch | None:
     """The module's patch, if calling the module runs that patch and nothing else."""
     forward: Any = module.forward

@@ -1,0 +1,150 @@
+"""The block, and the model that chains the blocks."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..forwards import Patch
+from ..plain import (
+    bare_patch,
+)
+from .attention import SOURCE, Attention
+from .feed_forward import FeedForward
+from .hidden import Hidden, Modulation, modulations, norm_and_modulate
+
+
+def _add_attention(
+    module: nn.Module,
+    residual: Tensor,
+    gate: Modulation | None,
+    x: Tensor,
+    text: Tensor | None,
+    mask: Tensor | None,
+    rotary: Any,
+) -> Hidden:
+    patch = bare_patch(module, Attention)
+    if patch is not None:
+        return patch.add_to(residual, gate, x, text, mask, rotary)
+    # Hooks see the arguments as the stock block passes them.
+    if text is None:
+        return Hidden(
+            residual, module(hidden_states=x, encoder_hidden_states=None, image_rotary_emb=rotary), gate
+        )
+    return Hidden(
+        residual, module(x, encoder_hidden_states=text, image_rotary_emb=None, attention_mask=mask), gate
+    )
+
+
+class Block(Patch):
+    summary = "residual + norm + modulation"
+    signatures = ("hidden_states encoder_hidden_states temb image_rotary_emb encoder_attention_mask",)
+    reads = "norm1 attn1 norm2 attn2 ff scale_shift_table"
+
+    def __call__(
+        self,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        temb: Tensor,
+        image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+        encoder_attention_mask: Tensor | None = None,
+    ) -> Tensor:
+        context = (encoder_hidden_states, temb, image_rotary_emb, encoder_attention_mask)
+        return self.advance(Hidden(hidden_states), *context).value()
+
+    def advance(
+        self,
+        hidden: Hidden,
+        text: Tensor,
+        temb: Tensor,
+        rotary: tuple[Tensor, Tensor] | None,
+        mask: Tensor | None,
+    ) -> Hidden:
+        block = self.module
+        table = block.scale_shift_table
+        shift1, scale1, gate1, shift2, scale2, gate2 = modulations(
+            temb.reshape(hidden.residual.shape[0], temb.shape[1], table.shape[0], -1), table
+        )
+        branch, x = norm_and_modulate(block.norm1, hidden, scale1, shift1)
+        x = _add_attention(block.attn1, x, gate1, branch, None, None, rotary).value()
+        del branch
+        hidden = _add_attention(block.attn2, x, None, x, text, mask, None)
+        branch, x = norm_and_modulate(block.norm2, hidden, scale2, shift2)
+        del hidden  # the feed-forward is where memory peaks
+        feed_forward = bare_patch(block.ff, FeedForward)
+        if feed_forward is None:
+            return Hidden(x, block.ff(branch), gate2)
+        return feed_forward.add_to(x, gate2, branch)
+
+
+class Transformer(Patch):
+    summary = "residuals carried into the next norm"
+    signatures = (
+        (
+            "hidden_states encoder_hidden_states timestep encoder_attention_mask num_frames height width "
+            "rope_interpolation_scale video_coords attention_kwargs return_dict"
+        ),
+    )
+    reads = (
+        "rope proj_in time_embed caption_projection transformer_blocks scale_shift_table norm_out proj_out "
+        "gradient_checkpointing _gradient_checkpointing_func"
+    )
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.output_class = sys.modules[SOURCE].Transformer2DModelOutput
+
+    def __call__(
+        self,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        timestep: Tensor,
+        encoder_attention_mask: Tensor | None,
+        num_frames: int | None = None,
+        height: int | None = None,
+        width: int | None = None,
+        rope_interpolation_scale: Any = None,
+        video_coords: Tensor | None = None,
+        attention_kwargs: dict[str, Any] | None = None,
+        return_dict: bool = True,
+    ) -> Any:
+        model, mask = self.module, encoder_attention_mask
+        geometry = (num_frames, height, width, rope_interpolation_scale, video_coords)
+        # The stock forward scales LoRAs and sets up checkpoints; the blocks' patches run under it.
+        if attention_kwargs or (model.gradient_checkpointing and torch.is_grad_enabled()):
+            inputs = (hidden_states, encoder_hidden_states, timestep, mask, *geometry)
+            return self.stock(*inputs, attention_kwargs=attention_kwargs, return_dict=return_dict)
+
+        rotary = model.rope(hidden_states, *geometry)
+        if mask is not None and mask.dim() == 2:
+            mask = ((1 - mask.to(hidden_states.dtype)) * -10000.0)[:, None]
+        hidden = Hidden(model.proj_in(hidden_states))
+        batch, _, channels = hidden.residual.shape
+        embeddings = model.time_embed(
+            timestep.flatten(), batch_size=batch, hidden_dtype=hidden.residual.dtype
+        )
+        temb, final_temb = (each.view(batch, -1, each.shape[-1]) for each in embeddings)
+        text = model.caption_projection(encoder_hidden_states).view(batch, -1, channels)
+
+        for block in model.transformer_blocks:
+            patch = bare_patch(block, Block)
+            if patch is not None:
+                hidden = patch.advance(hidden, text, temb, rotary, mask)
+                continue
+            hidden = Hidden(hidden.value())
+            hidden = Hidden(
+                block(
+                    hidden_states=hidden.residual,
+                    encoder_hidden_states=text,
+                    temb=temb,
+                    image_rotary_emb=rotary,
+                    encoder_attention_mask=mask,
+                )
+            )
+
+        shift, scale = modulations(final_temb[:, :, None], model.scale_shift_table)
+        sample = model.proj_out(norm_and_modulate(model.norm_out, hidden, scale, shift)[0])
+        return self.output_class(sample=sample) if return_dict else (sample,)
