@@ -26,6 +26,13 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def fp8_device(device):
+    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return device
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

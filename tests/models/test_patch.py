@@ -142,7 +142,7 @@ def test_a_build_without_code_for_the_gpu_is_reported(k, monkeypatch):
 def test_wrong_arguments(k):
     with pytest.raises(TypeError, match=r"^target must be"):
         k.patch("HuggingFaceTB/SmolLM2-135M-Instruct")
-    with pytest.raises(NotImplementedError, match=r"^fp8 "):
-        k.patch(LLAMA.build("cpu"), fp8=True)
+    with pytest.raises(TypeError, match=r"^fp8 "):
+        k.patch(LLAMA.build("cpu"), fp8="e5m2")
     with pytest.raises(NotImplementedError, match=r"^paths "):
         k.patch(LLAMA.build("cpu"), paths={})

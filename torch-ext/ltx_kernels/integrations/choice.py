@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..reference.fp8 import MAX_WIDTH
 from .plain import are_alike, is_autocast, is_plain_linear, needs_gradients
 
 TUNED_HEAD_SIZES = (64, 128)
@@ -14,6 +15,9 @@ TUNED_HEAD_SIZES = (64, 128)
 MIN_PRODUCT_TOKENS = 1024
 MIN_PRODUCT_OUTPUTS = 1024 * 2048
 MIN_CPU_PRODUCT_TOKENS = 32  # the reference widens the weights on every call
+# The major versions of the GPUs that get FP8. Hopper's kernels join once they have passed on one; until then
+# tests and benchmarks set this.
+FP8_GPUS: tuple[int, ...] = ()
 
 
 def takes_our_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
@@ -49,6 +53,26 @@ def takes_our_product(x: Tensor, *layers: Any) -> bool:
     return x.is_cpu or (
         x.dtype != torch.float32 and tokens * features >= MIN_PRODUCT_OUTPUTS and _major(x) == 9
     )
+
+
+def takes_fp8(x: Tensor, *layers: Any) -> bool:
+    """For a patch that was asked for FP8. x may be any tensor with the input's tokens, dtype and device."""
+    return (
+        not torch.is_grad_enabled()
+        and x.dtype != torch.float32
+        and takes_our_product(x, *layers)
+        and all(
+            layer.weight.shape[1] % 16 == 0 and 0 < layer.weight.shape[1] <= MAX_WIDTH for layer in layers
+        )
+        and (x.is_cpu or _major(x) in FP8_GPUS)
+    )
+
+
+def fp8_objection(gpu: torch.device) -> str | None:
+    major = torch.cuda.get_device_properties(gpu).major
+    if major in FP8_GPUS:
+        return None
+    return "its kernels have not run on a GPU yet" if major == 9 else "it needs a Hopper GPU"
 
 
 def _major(x: Tensor) -> int:

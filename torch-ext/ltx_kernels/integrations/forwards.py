@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def defining_class(module: nn.Module) -> type:
@@ -45,6 +45,7 @@ class Patch:
     summary: ClassVar[str]  # for the report
     signatures: ClassVar[tuple[str, ...]]  # the stock parameter lists that the patch mirrors
     reads: ClassVar[str]  # the module's attributes that stock code may use
+    fp8 = False  # set by the latest `patch` call
 
     def __init__(self, module: Any) -> None:
         self.module = module
@@ -54,6 +55,10 @@ class Patch:
     def objection(cls, module: nn.Module) -> str | None:
         """Why this module must stay as it is."""
         return code_objection(type(module).forward, defining_class(module), module, cls.signatures, cls.reads)
+
+    def takes_quantized(self, x: Tensor) -> bool:
+        """Whether the kernel that makes the patch's input, a tensor like x, may write it in FP8."""
+        return False
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.module).forward(self.module, *args, **kwargs)
@@ -98,6 +103,12 @@ def is_patched(module: nn.Module) -> bool:
     )
 
 
+def patches_of(modules: list[nn.Module]) -> list[Patch]:
+    """Those too that a wrapper added after the patch holds, out of our reach."""
+    identities = {id(module) for module in modules}
+    return [patch for patch in list(_ALIVE) if id(patch.module) in identities]
+
+
 def stock_places(module: nn.Module) -> list[tuple[object, str]]:
     """Where a patch would go. Empty if an unfamiliar wrapper holds the module's forward."""
     return [(holder, name) for holder, name, value in _places(module) if is_stock_forward(module, value)]
@@ -117,8 +128,5 @@ def remove(modules: list[nn.Module]) -> None:
                 del module.forward
             else:
                 setattr(holder, name, MethodType(type(module).forward, module))
-    # A wrapper added after the patch may still hold it, out of our reach.
-    identities = {id(module) for module in modules}
-    for patch in list(_ALIVE):
-        if id(patch.module) in identities:
-            patch.__class__ = _Retired
+    for patch in patches_of(modules):
+        patch.__class__ = _Retired

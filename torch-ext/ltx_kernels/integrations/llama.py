@@ -1,7 +1,7 @@
 """Llama, Mistral, Qwen2 and Qwen3, as in transformers.
 
-The output and down projections stay PyTorch's: they have nothing to fuse that cuBLAS cannot, and in a
-whole model it is faster on them.
+In 16 bits the output and down projections stay PyTorch's: they have nothing to fuse that cuBLAS cannot,
+and in a whole model it is faster on them.
 """
 
 from __future__ import annotations
@@ -14,14 +14,25 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.checks import can_broadcast
+from ..ops.fp8 import add_rmsnorm_fp8, rmsnorm_fp8
 from ..ops.unchecked import add_rmsnorm, attention, linear_glu, norm_rope_qk, rope_qk, swiglu
 from ..reference.linear import SILU
-from .choice import takes_our_attention, takes_our_product
+from . import fp8
+from .choice import takes_fp8, takes_our_attention, takes_our_product
 from .family import Family
 from .forwards import Patch, defining_class, qualified_name
+from .fp8 import Quantized
 from .norms import TransformersRMSNorm, fusable_rmsnorm
-from .plain import are_alike, are_beside, bare_patch, is_plain_linear, needs_gradients, runs_stock
-from .products import project_qkv
+from .plain import (
+    are_alike,
+    are_beside,
+    bare_patch,
+    is_plain_linear,
+    needs_gradients,
+    runs_stock,
+    takes_quantized,
+)
+from .products import project, project_onto, project_qkv, quantized_for
 from .promotion import promote
 from .transformers_attention import align_keys, is_causal_call
 
@@ -33,6 +44,10 @@ BYSTANDERS = frozenset(
     ("position_ids", "use_cache", "output_hidden_states", "return_dict", "num_items_in_batch")
 )
 SILU_CLASSES = ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation")
+
+
+def _project_out(layer: Any, x: Tensor, in_fp8: bool) -> Tensor:
+    return project(layer, x, True) if in_fp8 and takes_fp8(x, layer) else layer(x)
 
 
 class _TakesCache(Patch):
@@ -58,12 +73,20 @@ class Mlp(Patch):
         return super().objection(module)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.module.down_proj(self._gated(x))
+        return _project_out(self.module.down_proj, self._gated(x), self.fp8)
 
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+    def takes_quantized(self, x: Tensor) -> bool:
+        return (
+            self.fp8 and self._has_stock_silu() and takes_fp8(x, self.module.gate_proj, self.module.up_proj)
+        )
+
+    def add_to(self, residual: Tensor, x: Tensor | Quantized) -> Tensor:
         """`residual + mlp(x)`. The caller gives up `residual`, so the product may accumulate into it."""
         down = self.module.down_proj
         gated = self._gated(x)
+        if self.fp8 and takes_fp8(gated, down):
+            total = project_onto(residual, down, gated, True)
+            return residual + project(down, gated, True) if total is None else total
         if (
             is_plain_linear(down, gated)
             and down.bias is None
@@ -74,11 +97,17 @@ class Mlp(Patch):
             return residual
         return residual + down(gated)
 
-    def _gated(self, x: Tensor) -> Tensor:
+    def _has_stock_silu(self) -> bool:
+        return type(self.module.act_fn) is self.silu_class and runs_stock(self.module.act_fn)
+
+    def _gated(self, x: Tensor | Quantized) -> Tensor:
         mlp = self.module
-        if type(mlp.act_fn) is not self.silu_class or not runs_stock(mlp.act_fn):
+        if not self._has_stock_silu():
             return mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)
         first, second = mlp.gate_proj, mlp.up_proj
+        x = quantized_for(x, self.fp8, first, second)
+        if isinstance(x, Quantized):
+            return fp8.project_glu(first, second, x, SILU)
         if takes_our_product(x, first, second):
             return linear_glu(x, first.weight, first.bias, second.weight, second.bias, SILU, 0)
         gate, up = first(x), second(x)
@@ -101,19 +130,19 @@ class Attention(_TakesCache):
 
     def __call__(
         self,
-        hidden_states: Tensor,
+        hidden_states: Tensor | Quantized,
         position_embeddings: Any = None,
         attention_mask: Tensor | None = None,
         *args: Any,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        if args or self.other_cache_name in kwargs or hidden_states.dim() != 3:
+        if args or self.other_cache_name in kwargs or len(hidden_states.shape) != 3:
             return self.stock(hidden_states, position_embeddings, attention_mask, *args, **kwargs)
         attn = self.module
         cache = kwargs.pop(self.cache_name, None)
         heads = (*hidden_states.shape[:2], -1, attn.head_dim)
 
-        query, key, value = project_qkv(attn.q_proj, attn.k_proj, attn.v_proj, hidden_states)
+        query, key, value = project_qkv(attn.q_proj, attn.k_proj, attn.v_proj, hidden_states, self.fp8)
         query, key = self.rotate(query.view(heads), key.view(heads), *position_embeddings)
         value = value.view(heads).transpose(1, 2)
         if cache is not None:
@@ -121,7 +150,11 @@ class Attention(_TakesCache):
             key, value = cache.update(key, value, attn.layer_idx, **extras)
 
         attended, weights = self._attend(query, key, value, attention_mask, kwargs)
-        return attn.o_proj(attended.reshape(*heads[:2], -1).contiguous()), weights
+        return _project_out(attn.o_proj, attended.reshape(*heads[:2], -1).contiguous(), self.fp8), weights
+
+    def takes_quantized(self, x: Tensor) -> bool:
+        attn = self.module
+        return self.fp8 and x.dim() == 3 and takes_fp8(x, attn.q_proj, attn.k_proj, attn.v_proj)
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, extras: dict[str, Any]
@@ -220,18 +253,29 @@ class DecoderLayer(_TakesCache):
             "use_cache": False,
             "position_embeddings": None,
         }
-        branch = layer.self_attn(
-            hidden_states=layer.input_layernorm(hidden_states), **{**defaults, **kwargs}
-        )[0]
+        branch = layer.self_attn(hidden_states=self._input_norm(hidden_states), **{**defaults, **kwargs})[0]
 
         norm = fusable_rmsnorm(layer.post_attention_layernorm, hidden_states)
         widens = torch.promote_types(hidden_states.dtype, branch.dtype) != hidden_states.dtype
         if norm is None or widens or not are_beside(hidden_states, branch):
             total = hidden_states + branch
             return total + layer.mlp(layer.post_attention_layernorm(total))
-        branch, total = add_rmsnorm(branch.to(hidden_states.dtype), hidden_states, norm.weight, norm.eps)
+        branch = branch.to(hidden_states.dtype)
+        if self.fp8 and takes_quantized(layer.mlp, hidden_states):
+            *rows, total = add_rmsnorm_fp8(branch, hidden_states, norm.weight, norm.eps)
+            branch = Quantized(total.dtype, *rows)
+        else:
+            branch, total = add_rmsnorm(branch, hidden_states, norm.weight, norm.eps)
         mlp = bare_patch(layer.mlp, Mlp)
         return total + layer.mlp(branch) if mlp is None else mlp.add_to(total, branch)
+
+    def _input_norm(self, x: Tensor) -> Tensor | Quantized:
+        layer = self.module
+        if self.fp8 and takes_quantized(layer.self_attn, x):
+            norm = fusable_rmsnorm(layer.input_layernorm, x)
+            if norm is not None:
+                return Quantized(x.dtype, *rmsnorm_fp8(x, norm.weight, norm.eps))
+        return layer.input_layernorm(x)
 
 
 def _family(**attentions: type[Patch]) -> Family:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..ops.norms import rmsnorm
-from . import forwards, llama, ltx_video
+from . import choice, forwards, fp8_weights, llama, ltx_video
 from .family import Family
 from .forwards import Patch
 from .report import Entry, Report
@@ -82,6 +82,15 @@ def _kernel_failure(device: torch.device) -> str | None:
     return None
 
 
+def _fp8_objection(found: list[_Found], gpus: list[torch.device]) -> str | None:
+    layers = [
+        layer for each in found if each.kind for layer in each.module.modules() if type(layer) is nn.Linear
+    ]
+    if not any(layer.weight.dtype in (torch.float16, torch.bfloat16) for layer in layers):
+        return "it needs linear layers in float16 or bfloat16"
+    return next(filter(None, map(choice.fp8_objection, gpus)), None)
+
+
 def _note(gpus: list[torch.device], anything_patched: bool) -> str:
     if not anything_patched:
         return "The stock code runs."
@@ -90,14 +99,24 @@ def _note(gpus: list[torch.device], anything_patched: bool) -> str:
     return "On the CPU the PyTorch reference runs, with no speed-up; on a GPU the CUDA kernels will."
 
 
+def _set_fp8(target: object, found: list[_Found], fp8: bool) -> None:
+    for each in forwards.patches_of([each.module for each in found]):
+        each.fp8 = fp8
+    if fp8:
+        fp8_weights.keep_while_denoising(target, list(_roots(target).values()))
+    else:
+        fp8_weights.stop_keeping(target)
+
+
 def patch(target: object, *, fp8: bool = False, strict: bool = False, paths: object = None) -> Report:
     """Makes a pipeline or a model run our kernels, in place, and returns a report to print.
 
-    With `strict`, it raises and changes nothing if there is nothing to patch or a supported module
-    would be skipped. `fp8` and `paths` are reserved: only their defaults are accepted.
+    With `fp8`, large products run in e4m3, which is less accurate; the latest call decides. With `strict`,
+    it raises and changes nothing if there is nothing to patch, or a supported module or FP8 would be
+    skipped. `paths` is reserved: only its default is accepted.
     """
-    if fp8:
-        raise NotImplementedError("fp8 must be False: this version has no FP8 kernels")
+    if not isinstance(fp8, bool):
+        raise TypeError(f"fp8 must be True or False, got {type(fp8).__name__}")
     if paths is not None:
         raise NotImplementedError("paths must be None: this version chooses its kernels itself")
 
@@ -117,6 +136,12 @@ def patch(target: object, *, fp8: bool = False, strict: bool = False, paths: obj
                 patches.append(each.kind(each.module))
 
     note = _note(gpus, bool(patched))
+    no_fp8 = _fp8_objection(found, gpus) if fp8 and patched else None
+    fp8 = fp8 and bool(patched) and no_fp8 is None
+    if no_fp8:
+        note += f"\nFP8 is skipped: {no_fp8}."
+    elif fp8:
+        note += "\nLarge products run in FP8" + ("." if gpus or choice.FP8_GPUS else ", on the CPU only.")
     report = Report("cuda" if gpus else "cpu", note, tuple(patched), (*refused, *look_alikes))
     if not patched:
         message = f"nothing to patch in {type(target).__name__}; ltx-kernels supports {SUPPORTED}\n{report}"
@@ -125,6 +150,10 @@ def patch(target: object, *, fp8: bool = False, strict: bool = False, paths: obj
         warnings.warn(message, stacklevel=2)
     elif strict and refused:
         raise ValueError(f"target: {refused[0].name} cannot be patched: {refused[0].detail}")
+    elif no_fp8 and strict:
+        raise ValueError(f"fp8 cannot be used: {no_fp8}")
+    elif no_fp8:
+        warnings.warn(f"FP8 is skipped: {no_fp8}", stacklevel=2)
 
     try:
         for new in patches:
@@ -132,9 +161,11 @@ def patch(target: object, *, fp8: bool = False, strict: bool = False, paths: obj
     except BaseException:
         forwards.remove([new.module for new in patches])
         raise
+    _set_fp8(target, found, fp8)
     return report
 
 
 def unpatch(target: object) -> None:
     """Undoes `patch`. Hooks added before or after it stay."""
     forwards.remove([module for root in _roots(target).values() for module in root.modules()])
+    fp8_weights.stop_keeping(target)

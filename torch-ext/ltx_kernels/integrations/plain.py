@@ -83,6 +83,12 @@ def bare_patch(module: nn.Module, kind: type[SomePatch]) -> SomePatch | None:
     return forward if isinstance(forward, kind) and not has_hooks(module) else None
 
 
+def takes_quantized(module: nn.Module, x: Tensor) -> bool:
+    """Whether calling the module runs a patch that takes an input like x in FP8."""
+    patch = bare_patch(module, Patch)
+    return patch is not None and patch.takes_quantized(x)
+
+
 def is_plain_linear(module: Any, x: Tensor) -> bool:
     """Whether `module(x)` is no more than a product with its weight and bias."""
     return (

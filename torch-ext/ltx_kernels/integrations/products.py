@@ -1,4 +1,7 @@
-"""Linear layers, with what surrounds them, in one launch where they are plain and that is faster."""
+"""Linear layers, with what surrounds them, in one launch where they are plain and that is faster.
+
+With `fp8`, a product that can run in FP8 does. An x that comes quantised has been found fit already.
+"""
 
 from __future__ import annotations
 
@@ -8,31 +11,51 @@ from torch import Tensor
 
 from ..ops.unchecked import linear, linear_qkv
 from ..reference.linear import NO_ACTIVATION
-from .choice import takes_our_product
+from . import fp8 as narrow
+from .choice import takes_fp8, takes_our_product
+from .fp8 import Quantized
 from .plain import are_alike, needs_gradients
 
 
-def project(layer: Any, x: Tensor) -> Tensor:
+def quantized_for(x: Tensor | Quantized, fp8: bool, *layers: Any) -> Tensor | Quantized:
+    return Quantized.of(x) if fp8 and isinstance(x, Tensor) and takes_fp8(x, *layers) else x
+
+
+def project(layer: Any, x: Tensor | Quantized, fp8: bool) -> Tensor:
+    x = quantized_for(x, fp8, layer)
+    if isinstance(x, Quantized):
+        return narrow.project(layer, x, NO_ACTIVATION)
     if takes_our_product(x, layer):
         return linear(x, layer.weight, layer.bias, NO_ACTIVATION, None, None, None, 0)
     return layer(x)
 
 
-def project_qkv(q: Any, k: Any, v: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def project_qkv(q: Any, k: Any, v: Any, x: Tensor | Quantized, fp8: bool) -> tuple[Tensor, Tensor, Tensor]:
+    x = quantized_for(x, fp8, q, k, v)
+    if isinstance(x, Quantized):
+        return narrow.project_qkv(q, k, v, x)
     if takes_our_product(x, q, k, v):
         return linear_qkv(x, q.weight, q.bias, k.weight, k.bias, v.weight, v.bias, 0)
     return q(x), k(x), v(x)
 
 
 def project_onto(
-    residual: Tensor, layer: Any, x: Tensor, gate: Tensor | None = None, table: Tensor | None = None
+    residual: Tensor,
+    layer: Any,
+    x: Tensor | Quantized,
+    fp8: bool,
+    gate: Tensor | None = None,
+    table: Tensor | None = None,
 ) -> Tensor | None:
     """`residual + (gate + table) * layer(x)`, or None if the caller has to do it in steps."""
-    if (
-        takes_our_product(x, layer)
-        and are_alike(x, residual, gate, table)
+    if not (
+        (isinstance(x, Quantized) or takes_our_product(x, layer))
+        and are_alike(residual, layer.weight, gate, table)
         and residual.shape == (*x.shape[:-1], layer.weight.shape[0])
         and not needs_gradients(residual, gate, table)
     ):
-        return linear(x, layer.weight, layer.bias, NO_ACTIVATION, gate, table, residual, 0)
-    return None
+        return None
+    x = quantized_for(x, fp8, layer)
+    if isinstance(x, Quantized):
+        return narrow.project(layer, x, NO_ACTIVATION, gate, table, residual)
+    return linear(x, layer.weight, layer.bias, NO_ACTIVATION, gate, table, residual, 0)

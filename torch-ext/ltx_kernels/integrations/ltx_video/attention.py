@@ -8,13 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...ops.unchecked import attention, norm_rope_qk, rope_qk
-from ..choice import takes_our_attention
+from ..choice import takes_fp8, takes_our_attention
 from ..forwards import Patch, code_objection
+from ..fp8 import Quantized
 from ..norms import fusable_rmsnorm
-from ..plain import (
-    are_alike,
-    is_idle_dropout,
-)
+from ..plain import are_alike, is_idle_dropout
 from ..products import project, project_qkv
 from .hidden import Hidden, Modulation, add_projection
 from .rotary import tables_for
@@ -57,26 +55,35 @@ class Attention(Patch):
                 hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb, **kwargs
             )
         attended = self._heads(hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
-        return attn.to_out[1](project(attn.to_out[0], attended))
+        return attn.to_out[1](project(attn.to_out[0], attended, self.fp8))
 
     def add_to(self, residual: Tensor, gate: Modulation | None, *inputs: Any) -> Hidden:
         """`residual + gate * attn(*inputs)`."""
         projection, dropout = self.module.to_out
         if not self._has_stock_processor() or not is_idle_dropout(dropout):
             return Hidden(residual, self(*inputs), gate)
-        return add_projection(residual, projection, self._heads(*inputs), gate)
+        return add_projection(residual, projection, self._heads(*inputs), gate, self.fp8)
+
+    def takes_quantized(self, x: Tensor) -> bool:
+        """As self-attention's input."""
+        attn = self.module
+        return self.fp8 and self._has_stock_processor() and takes_fp8(x, attn.to_q, attn.to_k, attn.to_v)
 
     def _has_stock_processor(self) -> bool:
         return type(self.module.processor) is self.source.LTXVideoAttnProcessor
 
     def _heads(
-        self, x: Tensor, context: Tensor | None, mask: Tensor | None, rotary: tuple[Tensor, Tensor] | None
+        self,
+        x: Tensor | Quantized,
+        context: Tensor | None,
+        mask: Tensor | None,
+        rotary: tuple[Tensor, Tensor] | None,
     ) -> Tensor:
         attn = self.module
         if context is None:
-            query, key, value = project_qkv(attn.to_q, attn.to_k, attn.to_v, x)
+            query, key, value = project_qkv(attn.to_q, attn.to_k, attn.to_v, x, self.fp8)
         else:
-            query, key, value = project(attn.to_q, x), attn.to_k(context), attn.to_v(context)
+            query, key, value = project(attn.to_q, x, self.fp8), attn.to_k(context), attn.to_v(context)
         query, key = self._norm_and_rotate(query, key, rotary)
         query, key, value = (each.view(*each.shape[:2], attn.heads, -1) for each in (query, key, value))
         return self._attend(query, key, value, mask).flatten(2)

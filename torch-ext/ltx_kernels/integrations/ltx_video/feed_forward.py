@@ -9,13 +9,11 @@ from torch import Tensor
 
 from ...ops.unchecked import gelu, linear
 from ...reference.linear import GELU, GELU_TANH
-from ..choice import takes_our_product
+from .. import fp8
+from ..choice import takes_fp8, takes_our_product
 from ..forwards import Patch
-from ..plain import (
-    is_plain_linear,
-    is_plain_tensor,
-    needs_gradients,
-)
+from ..fp8 import Quantized
+from ..plain import bare_patch, is_idle_dropout, is_plain_linear, is_plain_tensor, needs_gradients
 from .hidden import Hidden, Modulation, add_projection
 
 
@@ -24,11 +22,17 @@ class ProjectAndGelu(Patch):
     signatures = ("hidden_states",)
     reads = "proj"
 
+    @property
+    def activation(self) -> int:
+        return GELU_TANH if self.module.approximate == "tanh" else GELU
+
     def __call__(self, hidden_states: Tensor) -> Tensor:
         module, x = self.module, hidden_states
         proj, tanh = module.proj, module.approximate == "tanh"
+        if self.fp8 and takes_fp8(x, proj):
+            return fp8.project(proj, Quantized.of(x), self.activation)
         if takes_our_product(x, proj):
-            return linear(x, proj.weight, proj.bias, GELU_TANH if tanh else GELU, None, None, None, 0)
+            return linear(x, proj.weight, proj.bias, self.activation, None, None, None, 0)
         # cuBLASLt's epilogue is the tanh form; the op has no gradient, and on the CPU it is the erf form.
         if (
             tanh
@@ -53,9 +57,24 @@ class FeedForward(Patch):
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.stock(*args, **kwargs)
 
-    def add_to(self, residual: Tensor, gate: Modulation, x: Tensor) -> Hidden:
+    def takes_quantized(self, x: Tensor) -> bool:
+        """Whether both products can run in FP8, with nothing between them but the GELU."""
+        if not self.fp8:
+            return False
+        first, *dropouts, last = self.module.net
+        return (
+            bare_patch(first, ProjectAndGelu) is not None
+            and all(map(is_idle_dropout, dropouts))
+            and takes_fp8(x, first.proj)
+            and takes_fp8(x, last)
+        )
+
+    def add_to(self, residual: Tensor, gate: Modulation, x: Tensor | Quantized) -> Hidden:
         """`residual + gate * ff(x)`."""
         *layers, last = self.module.net
-        for layer in layers:
-            x = layer(x)
-        return add_projection(residual, last, x, gate)
+        if isinstance(x, Quantized) or self.takes_quantized(x):
+            x = fp8.project_to_fp8(layers[0].proj, Quantized.of(x), layers[0].forward.activation)
+        else:
+            for layer in layers:
+                x = layer(x)
+        return add_projection(residual, last, x, gate, self.fp8)

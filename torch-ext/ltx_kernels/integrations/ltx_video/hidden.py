@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from ...ops.fp8 import adaln_fp8
 from ...ops.unchecked import adaln, add_adaln, gated_add
+from ..fp8 import Quantized
 from ..norms import fusable_norm
-from ..plain import (
-    are_alike,
-)
-from ..products import project_onto
+from ..plain import are_alike
+from ..products import project, project_onto
 
 
 class Modulation(NamedTuple):
@@ -46,9 +46,11 @@ class Hidden(NamedTuple):
         return self.residual + self.update * self.gate.value()
 
 
-def add_projection(residual: Tensor, layer: nn.Module, x: Tensor, gate: Modulation | None) -> Hidden:
-    total = project_onto(residual, layer, x, *(gate or ()))
-    return Hidden(residual, layer(x), gate) if total is None else Hidden(total)
+def add_projection(
+    residual: Tensor, layer: nn.Module, x: Tensor | Quantized, gate: Modulation | None, fp8: bool
+) -> Hidden:
+    total = project_onto(residual, layer, x, fp8, *(gate or ()))
+    return Hidden(residual, project(layer, x, fp8), gate) if total is None else Hidden(total)
 
 
 def modulations(embedding: Tensor, table: Tensor) -> list[Modulation]:
@@ -59,8 +61,8 @@ def modulations(embedding: Tensor, table: Tensor) -> list[Modulation]:
 
 
 def norm_and_modulate(
-    module: nn.Module, hidden: Hidden, scale: Modulation, shift: Modulation
-) -> tuple[Tensor, Tensor]:
+    module: nn.Module, hidden: Hidden, scale: Modulation, shift: Modulation, may_quantize: bool = False
+) -> tuple[Tensor | Quantized, Tensor]:
     """Returns the modulated norm of the hidden states, and the hidden states."""
     x = hidden.residual
     norm = fusable_norm(module, x)
@@ -68,5 +70,7 @@ def norm_and_modulate(
         x = hidden.value()
         return module(x) * (1 + scale.value()) + shift.value(), x
     if hidden.update is None:
+        if may_quantize and not norm.centered:
+            return Quantized(x.dtype, *adaln_fp8(x, *scale, *shift, norm.weight, norm.eps)), x
         return adaln(x, *scale, *shift, *norm), x
     return add_adaln(hidden.update, x, *(hidden.gate or (None, None)), *scale, *shift, *norm)

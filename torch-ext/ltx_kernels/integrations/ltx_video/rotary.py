@@ -8,10 +8,7 @@ from torch import Tensor
 
 from ...ops.checks import can_broadcast
 from ..forwards import Patch
-from ..plain import (
-    are_beside,
-    has_hooks,
-)
+from ..plain import are_beside, has_hooks
 
 
 class RotaryTables(Patch):

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..forwards import Patch
-from ..plain import (
-    bare_patch,
-)
+from ..fp8 import Quantized
+from ..plain import bare_patch, takes_quantized
 from .attention import SOURCE, Attention
 from .feed_forward import FeedForward
 from .hidden import Hidden, Modulation, modulations, norm_and_modulate
@@ -21,7 +20,7 @@ def _add_attention(
     module: nn.Module,
     residual: Tensor,
     gate: Modulation | None,
-    x: Tensor,
+    x: Tensor | Quantized,
     text: Tensor | None,
     mask: Tensor | None,
     rotary: Any,
@@ -68,11 +67,13 @@ class Block(Patch):
         shift1, scale1, gate1, shift2, scale2, gate2 = modulations(
             temb.reshape(hidden.residual.shape[0], temb.shape[1], table.shape[0], -1), table
         )
-        branch, x = norm_and_modulate(block.norm1, hidden, scale1, shift1)
+        narrow = self.fp8 and takes_quantized(block.attn1, hidden.residual)
+        branch, x = norm_and_modulate(block.norm1, hidden, scale1, shift1, narrow)
         x = _add_attention(block.attn1, x, gate1, branch, None, None, rotary).value()
         del branch
         hidden = _add_attention(block.attn2, x, None, x, text, mask, None)
-        branch, x = norm_and_modulate(block.norm2, hidden, scale2, shift2)
+        narrow = self.fp8 and takes_quantized(block.ff, hidden.residual)
+        branch, x = norm_and_modulate(block.norm2, hidden, scale2, shift2, narrow)
         del hidden  # the feed-forward is where memory peaks
         feed_forward = bare_patch(block.ff, FeedForward)
         if feed_forward is None:

@@ -1,0 +1,157 @@
+"""The FP8 ops, on the CPU and on Hopper."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.accuracy import as_tuple
+from tests.ops.fp8_forms import BY_NAME, FORMS, Inputs, assert_quantized, restored, to_fp8, uneven
+from tests.ops.probes import Calls
+from tests.ops.row_ops import LAYOUTS, random_tensor
+
+each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+each_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
+
+
+def normalized(x, weight):
+    return x.double() / (x.double().square().mean(-1, keepdim=True) + 1e-6).sqrt() * weight.double()
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [16, 48, 576, 1040, 2048, 14336, 32768])
+def test_quantize(k, fp8_device, dtype, width):
+    x = uneven((3, 7, width), dtype, fp8_device)
+    assert_quantized(k.ops.fp8.quantize(x), x.double())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_quantize_reads_any_layout(k, fp8_device, layout):
+    x = random_tensor((2, 5, 80), torch.bfloat16, fp8_device, layout)
+    assert_quantized(k.ops.fp8.quantize(x), x.double())
+
+
+def test_a_row_does_not_depend_on_its_neighbours(k, fp8_device):
+    x = uneven((600, 576), torch.bfloat16, fp8_device)
+    parts = zip(*map(k.ops.fp8.quantize, x.split(255)), strict=True)
+    for whole, pieces in zip(k.ops.fp8.quantize(x), parts, strict=True):
+        assert torch.equal(whole.float(), torch.cat([each.float() for each in pieces]))
+
+
+def test_rows_of_zeros_tiny_huge_and_broken_values(k, fp8_device):
+    x = torch.linspace(-1, 1, 32) * torch.tensor([0, 6e-38, 1000, 3e38, 1, 1])[:, None]
+    x[4, 3], x[5, 3] = math.nan, math.inf
+    x = x.to(fp8_device, torch.bfloat16)
+    values, scales, _ = k.ops.fp8.quantize(x)
+    back = restored(values, scales)
+    assert not back[0].any()
+    assert values[2:4].float().abs().amax(-1).tolist() == [448, 448]
+    torch.testing.assert_close(back[1:4], x[1:4].double(), rtol=2**-4, atol=0)
+    assert back[4:, 3].isnan().all()
+
+
+# Past 8,192 values, or on a strided row, the kernels take two steps and round to 16 bits between them.
+@each_dtype
+@pytest.mark.parametrize(
+    ("width", "layout"),
+    [
+        (16, "contiguous"),
+        (576, "contiguous"),
+        (2048, "contiguous"),
+        (8208, "contiguous"),
+        *((64, each) for each in LAYOUTS),
+    ],
+)
+@pytest.mark.parametrize("per_token", [False, True])
+def test_norms(k, fp8_device, dtype, width, layout, per_token):
+    def new(*shape):
+        return random_tensor((*shape, width), dtype, fp8_device, layout)
+
+    ops, x, residual, weight = k.ops.fp8, new(2, 5), new(2, 5), new()
+    slack = 2**-18 if layout == "contiguous" and width <= 8192 else torch.finfo(dtype).eps
+    assert_quantized(ops.rmsnorm_fp8(x, weight, 1e-6), normalized(x, weight), slack)
+
+    *rows, total = ops.add_rmsnorm_fp8(x, residual, weight, 1e-6)
+    assert torch.equal(total, x + residual)
+    assert_quantized(rows, normalized(total, weight), slack)
+
+    scale, shift = (new(2, 5 if per_token else 1) for _ in range(2))
+    scale_table, shift_table = new(), new()
+    exact = normalized(x, torch.ones(())) * (1 + scale.double() + scale_table) + shift.double() + shift_table
+    assert_quantized(ops.adaln_fp8(x, scale, scale_table, shift, shift_table, None, 1e-6), exact, slack)
+
+
+@each_dtype
+@each_form
+def test_products(k, fp8_device, form, dtype):
+    for sizes in ((2, 113, 336, 208), (1, 1, 16, 16), (3, 70, 144, 784)):
+        form.check(k, Inputs.draw(k, sizes, dtype, fp8_device))
+
+
+@settings(max_examples=25)
+@given(
+    form=st.sampled_from(FORMS[:-1]),
+    sizes=st.tuples(
+        st.integers(1, 3), st.integers(1, 200), st.integers(1, 300), st.integers(1, 40).map(lambda n: 16 * n)
+    ),
+)
+def test_products_of_any_size(k, fp8_device, form, sizes):
+    torch.manual_seed(0)
+    form.check(k, Inputs.draw(k, sizes, torch.bfloat16, fp8_device))
+
+
+def test_an_output_that_reaches_its_bound_is_not_clamped(k, fp8_device):
+    inputs = Inputs.draw(k, (1, 32, 32, 64), torch.bfloat16, fp8_device)
+    # Every token is a row of the weights, and all its values but one round upwards.
+    rows = torch.full((32, 64), 272.5, device=fp8_device).fill_diagonal_(448).bfloat16() / 64
+    parallel = inputs._replace(
+        x=k.ops.fp8.quantize(rows[None]), layers=[(k.ops.fp8.quantize(rows), inputs.layers[0][1])] * 3
+    )
+    BY_NAME["to-fp8"].check(k, parallel)
+    assert 256 < to_fp8(k.ops.fp8, parallel)[0].float().max() < 448
+
+
+def test_the_bound_loses_next_to_nothing_to_underflow(k, fp8_device):
+    inputs = Inputs.draw(k, (1, 16, 256, 2048), torch.bfloat16, fp8_device)
+    plain, exact = BY_NAME["to-fp8"].expected(inputs)
+    values, scales = to_fp8(k.ops.fp8, inputs)
+    # The same grid of values, moved down by powers of two until the row just fits.
+    tight = scales * 2 ** (plain.float().abs().amax(-1) / 448 / scales).log2().ceil()
+    best = restored((plain / tight[..., None]).to(values.dtype), tight)
+    assert (restored(values, scales) - exact).norm() < 1.02 * (best - exact).norm()
+
+
+@each_form
+def test_no_tokens(k, fp8_device, form):
+    result = form.call(k.ops.fp8, Inputs.draw(k, (3, 0, 16, 32), torch.bfloat16, fp8_device))
+    assert as_tuple(result)[0].shape == (3, 0, 16)
+
+
+def test_fakes_and_schemas(k, fp8_device):
+    ops, x = k.ops.fp8, uneven((2, 3, 32), torch.float16, fp8_device)
+    inputs, row = Inputs.draw(k, (2, 3, 16, 32), torch.float16, fp8_device), x[0, 0]
+    with Calls() as calls:
+        ops.quantize(x), ops.rmsnorm_fp8(x, row, 1e-6), ops.add_rmsnorm_fp8(x, x, row, 1e-6)
+        ops.adaln_fp8(x, x, row, x, row, None, 1e-6)
+        for form in FORMS:
+            form.call(ops, inputs)
+    ours = [(function, args) for function, args in calls.seen if function.namespace != "aten"]
+    assert len(ours) == 4 + len(FORMS)
+    for function, args in ours:
+        torch.library.opcheck(function, args, test_utils=("test_faketensor", "test_aot_dispatch_dynamic"))
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(24, torch.bfloat16), (32784, torch.bfloat16), (32, torch.float32)]
+)
+def test_rows_that_cannot_be_quantized(k, fp8_device, width, dtype):
+    with pytest.raises(ValueError, match=r"^x must"):
+        k.ops.fp8.quantize(torch.ones(2, width, dtype=dtype, device=fp8_device))
+
+
+def test_there_is_no_gradient(k, fp8_device):
+    x = torch.ones(2, 16, dtype=torch.bfloat16, device=fp8_device, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="quantize has no gradient"):
+        k.ops.fp8.quantize(x)[1].sum().backward()

@@ -1,0 +1,118 @@
+"""Weights in FP8: made for each call, or kept while a pipeline denoises.
+
+`fuse_lora` changes a weight with no trace, so nothing may be kept from one pipeline call to the next.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.fp8 import quantize
+
+
+class Weight(NamedTuple):
+    values: Tensor
+    scales: Tensor
+    reach: Tensor | None  # as linear_to_fp8 takes it
+
+
+def _quantized(layer: nn.Linear, with_reach: bool) -> Weight:
+    values, scales, norms = quantize(layer.weight)
+    if not with_reach:
+        return Weight(values, scales, None)
+    largest_bias = norms.new_zeros(()) if layer.bias is None else layer.bias.abs().amax()
+    return Weight(values, scales, torch.stack((norms.amax(), largest_bias)))
+
+
+class _Store:
+    def __init__(self, models: Iterable[nn.Module]) -> None:
+        # A weight that is elsewhere when it is used is being offloaded: a copy would defeat that.
+        self.homes = {
+            layer: layer.weight.device
+            for model in models
+            for layer in model.modules()
+            if type(layer) is nn.Linear
+        }
+        self.weights: dict[tuple[nn.Linear, bool], Weight] = {}
+
+    def get(self, layer: nn.Linear, with_reach: bool) -> Weight:
+        key = layer, with_reach
+        if key not in self.weights:
+            if self.homes.get(layer) != layer.weight.device:
+                return _quantized(*key)
+            self.weights[key] = _quantized(*key)
+        return self.weights[key]
+
+
+_STORE: ContextVar[_Store | None] = ContextVar("fp8_weights", default=None)
+
+
+def fp8_weight(layer: nn.Linear, with_reach: bool = False) -> Weight:
+    # A graph outlives the call that records it, so it has to make its own.
+    if torch.compiler.is_compiling() or (layer.weight.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return _quantized(layer, with_reach)
+    store = _STORE.get()
+    return _quantized(layer, with_reach) if store is None else store.get(layer, with_reach)
+
+
+class _KeepingBar:
+    def __init__(self, bar: Any, models: list[nn.Module]) -> None:
+        self._bar, self._models = bar, models
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._bar, name)
+
+    def __enter__(self) -> Any:
+        store = _Store(self._models)
+        entered = self._bar.__enter__()
+        self._token = _STORE.set(store)
+        return entered
+
+    def __exit__(self, *exception: object) -> Any:
+        _STORE.reset(self._token)
+        return self._bar.__exit__(*exception)
+
+
+class _ProgressBar:
+    """Stands for a diffusers pipeline's `progress_bar`, whose `with` block is the denoising loop.
+
+    An instance cannot have a `__call__` of its own; and this way the weights are gone before the VAE runs.
+    """
+
+    def __init__(self, pipe: Any, models: list[nn.Module]) -> None:
+        self.pipe, self.models = pipe, models
+        self.replaced = vars(pipe).get("progress_bar")
+
+    def __call__(self, iterable: Any = None, *args: Any, **kwargs: Any) -> Any:
+        make = self.replaced or type(self.pipe).progress_bar.__get__(self.pipe)
+        if iterable is not None:
+            return make(iterable, *args, **kwargs)
+        return _KeepingBar(make(None, *args, **kwargs) if args else make(**kwargs), self.models)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _ProgressBar:
+        twin = memo[id(self)] = object.__new__(_ProgressBar)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.pipe, "progress_bar")
+
+
+def keep_while_denoising(target: Any, models: list[nn.Module]) -> None:
+    stop_keeping(target)
+    if callable(getattr(type(target), "progress_bar", None)):
+        target.progress_bar = _ProgressBar(target, models)
+
+
+def stop_keeping(target: Any) -> None:
+    ours = getattr(target, "__dict__", {}).get("progress_bar")
+    if isinstance(ours, _ProgressBar):
+        del target.progress_bar
+        if ours.replaced is not None:
+            target.progress_bar = ours.replaced
