@@ -38,7 +38,10 @@ def main() -> int:
     parser.add_argument("--list", action="store_true", help="print the cases' names and stop")
     parser.add_argument("--output", type=Path, default=PROJECT_ROOT / "results" / "benchmarks.json")
     parser.add_argument(
-        "--jobs", type=int, default=0, help="compile in this many processes first (needs 80 GB)"
+        "--jobs",
+        type=int,
+        default=0,
+        help="compile in this many processes first (all the chosen models are then in memory at once)",
     )
     arguments = parser.parse_args()
 

@@ -57,7 +57,9 @@ class Shape(NamedTuple):
     def unfused(
         self, x: Tensor, weight: Tensor, bias: Tensor, gate: Tensor | None, residual: Tensor | None
     ) -> Tensor:
-        product = functional.linear(x, weight, bias)
+        return self.finish(functional.linear(x, weight, bias), gate, residual)
+
+    def finish(self, product: Tensor, gate: Tensor | None, residual: Tensor | None) -> Tensor:
         if gate is not None and residual is not None:
             return torch.addcmul(residual, gate, product)
         return functional.gelu(product, approximate="tanh") if self.form == "gelu" else product

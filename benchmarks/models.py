@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .case import Case, Result, Setting, relative_error, require_close
+from .fp8 import allow_fp8
 from .timing import alternate, wall_timer
 
 
@@ -32,12 +33,17 @@ def _peak_bytes(call: Callable[[], object]) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
+def _patched(setting: Setting, target: Any, fp8: bool = False) -> Any:
+    if fp8:
+        allow_fp8(setting.kernels)
+    setting.kernels.patch(target, fp8=fp8, strict=True)
+    return target
+
+
 def _compare(
-    setting: Setting, eager: nn.Module, compiled: Any, run: Callable[[Any], Tensor]
+    setting: Setting, run: Callable[[Any], Tensor], rounds: int = 8, **models: Any
 ) -> Callable[[], Result]:
-    ours = _sharing_weights(eager)
-    setting.kernels.patch(ours, strict=True)
-    models = {"ours": ours, "compiled": compiled, "eager": eager}
+    """`models` are ours, compiled and eager."""
     calls = {name: functools.partial(run, model) for name, model in models.items()}
     # A deep random model amplifies rounding, so the yardstick is how far torch.compile moves the result.
     expected = calls["eager"]()
@@ -45,7 +51,7 @@ def _compare(
 
     def measure() -> Result:
         seconds, spread = alternate(
-            {name: wall_timer(call, setting.device) for name, call in calls.items()}, 8
+            {name: wall_timer(call, setting.device) for name, call in calls.items()}, rounds
         )
         peaks = {} if setting.tiny else {name: _peak_bytes(call) for name, call in calls.items()}
         return Result(seconds, ("compiled",), spread, peak_bytes=peaks)
@@ -73,14 +79,41 @@ def ltx_step_inputs(model: Any, video: Video) -> dict[str, Any]:
     }
 
 
-def _ltx_step(size: str, video: Video, setting: Setting) -> Callable[[], Result]:
+def _compiled_ltx(setting: Setting, eager: nn.Module) -> Any:
+    compiled = _sharing_weights(eager)
+    compiled.compile_repeated_blocks(fullgraph=True, dynamic=False, disable=setting.tiny)
+    return compiled
+
+
+def _ltx_step(size: str, video: Video, setting: Setting, fp8: bool = False) -> Callable[[], Result]:
     from tools.random_models import ltx_transformer  # slow to import, and the op benchmarks do without
 
     eager = ltx_transformer("tiny" if setting.tiny else size, setting.device, torch.bfloat16)
     inputs = ltx_step_inputs(eager, video._replace(width=64, height=32) if setting.tiny else video)
-    compiled = _sharing_weights(eager)
-    compiled.compile_repeated_blocks(fullgraph=True, dynamic=False, disable=setting.tiny)
-    return _compare(setting, eager, compiled, lambda model: model(**inputs).sample)
+    ours, compiled = _patched(setting, _sharing_weights(eager), fp8), _compiled_ltx(setting, eager)
+    return _compare(setting, lambda model: model(**inputs).sample, ours=ours, compiled=compiled, eager=eager)
+
+
+def _ltx_fp8_denoising(setting: Setting) -> Callable[[], Result]:
+    """A pipeline call with no text encoder and no decoding, so that FP8 weights are made once."""
+    from tools.random_models import ltx_pipeline, prompt_embeddings
+
+    eager = ltx_pipeline("tiny" if setting.tiny else "2b", setting.device, torch.bfloat16)
+    options = {"width": 64, "height": 64} if setting.tiny else {"width": 768, "height": 512}
+    options |= {"num_frames": 49, "num_inference_steps": 2 if setting.tiny else 30}
+    prompt = prompt_embeddings(eager)
+
+    def around(transformer: nn.Module) -> Any:
+        return type(eager)(**{**eager.components, "transformer": transformer})
+
+    def run(pipe: Any) -> Tensor:
+        pipe.set_progress_bar_config(disable=True)
+        generator = torch.Generator(setting.device).manual_seed(0)
+        return pipe(**prompt, **options, generator=generator, output_type="latent").frames
+
+    ours = _patched(setting, around(_sharing_weights(eager.transformer)), fp8=True)
+    compiled = around(_compiled_ltx(setting, eager.transformer))
+    return _compare(setting, run, rounds=2, ours=ours, compiled=compiled, eager=eager)
 
 
 def _llama_prefill(tokens: int, setting: Setting) -> Callable[[], Result]:
@@ -95,7 +128,14 @@ def _llama_prefill(tokens: int, setting: Setting) -> Callable[[], Result]:
     compiled = _sharing_weights(eager)
     for part in (*compiled.model.layers, compiled.model.norm):
         part.compile(fullgraph=True, dynamic=False, disable=setting.tiny)
-    return _compare(setting, eager, compiled, lambda model: model(prompt, use_cache=False).logits)
+    ours = _patched(setting, _sharing_weights(eager))
+    return _compare(
+        setting,
+        lambda model: model(prompt, use_cache=False).logits,
+        ours=ours,
+        compiled=compiled,
+        eager=eager,
+    )
 
 
 def cases() -> Iterator[Case]:
@@ -106,6 +146,11 @@ def cases() -> Iterator[Case]:
         ("704x480 121 frames", Video(121, 704, 480)),
     ]:
         yield Case(f"model LTX-2B step {label}", functools.partial(_ltx_step, "2b", video), heavy=True)
+    yield Case("model LTX-13B step 49 frames", functools.partial(_ltx_step, "13b", Video(49)), heavy=True)
+    yield Case(
+        "model LTX-2B fp8 step 49 frames", functools.partial(_ltx_step, "2b", Video(49), fp8=True), heavy=True
+    )
+    yield Case("model LTX-2B fp8 30 steps 49 frames", _ltx_fp8_denoising, heavy=True)
     for tokens in (4096, 1000):
         yield Case(
             f"model Llama-3-8B prefill {tokens}", functools.partial(_llama_prefill, tokens), heavy=True

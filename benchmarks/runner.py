@@ -12,14 +12,14 @@ import torch
 
 from tools.local import load_kernels
 
-from . import attention, linear, models, rows
+from . import attention, fp8, linear, models, rows
 from .case import Case, Result, Setting
 
 Outcome = tuple[str, Result | str]  # a case's name, and its result or its error
 
 
 def all_cases() -> list[Case]:
-    return [*rows.cases(), *attention.cases(), *linear.cases(), *models.cases()]
+    return [*rows.cases(), *attention.cases(), *linear.cases(), *fp8.cases(), *models.cases()]
 
 
 def _prepare(case: Case, setting: Setting) -> Callable[[], Result] | str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -9,11 +10,13 @@ import time
 import pytest
 import torch
 
-from benchmarks import chart
+from benchmarks import chart, fp8
 from benchmarks.case import Result
+from benchmarks.linear import Shape
 from benchmarks.timing import alternate
 from benchmarks.tune import configs
 from benchmarks.tune.attention import Attention
+from benchmarks.tune.linear import Fp8Linear, Linear
 from benchmarks.tune.profile import STALL, UNITS, summarize
 from benchmarks.tune.worker import StepError, Worker
 from tools import PROJECT_ROOT
@@ -28,13 +31,20 @@ def run(*arguments):
 
 
 def test_a_filtered_run_saves_its_results_and_claims_nothing_without_a_gpu(tmp_path):
-    filters = ["swiglu 1x4096", "attention 1,32,8,1,512", "linear 256", "step 49", "prefill 1000"]
+    filters = ["swiglu 1x4096", "attention 1,32,8,1,512", "linear 256", "2B step 49", "prefill 1000"]
+    filters += ["fp8 product 5376,2048,2048,gated", "fp8 step", "fp8 30 steps"]
     result = run("benchmarks", *filters, "--output", str(tmp_path / "results.json"))
     assert result.returncode == 0, result.stdout + result.stderr
     assert "These times say nothing about the kernels" in result.stdout
     saved = json.loads((tmp_path / "results.json").read_text())["results"]
     assert len(saved) == len(filters)
     assert set(saved["model LTX-2B step 49 frames"]["seconds"]) == {"ours", "compiled", "eager"}
+
+
+def test_the_fp8_error_is_measured_beside_bf16s():
+    result = run("benchmarks.fp8_error", "ltx-tiny")
+    stock, fp8 = (float(each) for each in re.findall(r"error ([\d.]+)%", result.stdout))
+    assert 0 < stock < fp8 < 3
 
 
 def test_a_filter_that_matches_nothing():
@@ -93,6 +103,16 @@ def test_a_wrong_row_that_the_oracle_does_not_sample_is_caught():
     assert subject.fault(result, *inputs) is None
     result[0, 1, 0, 0] = torch.nan
     assert "over the whole result" in subject.fault(result, *inputs)
+
+
+@pytest.mark.parametrize(("kind", "draw"), [(Linear, Shape.inputs), (Fp8Linear, fp8.inputs)])
+@pytest.mark.parametrize("form", ["", ",gelu", ",gated"])
+def test_a_product_that_is_slightly_off_is_caught(kind, draw, form):
+    subject = kind("linear", f"160,64,128{form}")
+    inputs = draw(subject.shape, "cpu")
+    result = subject.peer(*inputs)
+    assert subject.fault(result, *inputs) is None
+    assert subject.fault(result * 1.02, *inputs)
 
 
 def test_the_profile_names_the_busiest_unit():

@@ -1,5 +1,5 @@
 // One config of the Hopper product, behind a C function. The tuning tool writes config.h.
-#include "config.h"  // OVERRIDES
+#include "config.h"  // FP8, OVERRIDES
 #include "gemm/plan.cpp"
 #include "gemm/wgmma_kernel.cuh"
 #include "host/device_facts.cu"
@@ -13,13 +13,19 @@ struct Tuned : Defaults {
   OVERRIDES
 };
 
-// Contiguous bf16 (x, weight, bias, gate, residual, out) for two samples; `sizes` is (tokens, features,
-// depth, gelu).
+// Contiguous bf16 (x, weight, bias, gate, residual, out) for two samples; with FP8, the scales of x and
+// of the weight follow. `sizes` is (tokens, features, depth, gelu).
 extern "C" __attribute__((visibility("default"))) const char* run(void* const* tensors, const int* sizes,
                                                                   Stream stream) {
   const int64_t features = sizes[1], row_bytes = 2 * features, half = sizes[0] / 2;
+#if FP8
+  Fp8Params p;
+  p.x_scales = static_cast<const float*>(tensors[6]);
+  p.weight_scales[0] = static_cast<const float*>(tensors[7]);
+#else
   Params p;
-  p.tokens = sizes[0], p.depth = sizes[2];
+#endif
+  p.tokens = sizes[0], p.depth = FP8 ? sizes[2] / 2 : sizes[2];
   p.dtype = Dtype::kBFloat16;
   p.activation = sizes[3] ? Activation::kGeluTanh : Activation::kNone;
   p.x = {tensors[0], p.depth};

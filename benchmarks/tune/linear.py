@@ -1,4 +1,4 @@
-"""The Hopper product as a subject of the tuning tool."""
+"""The Hopper products as subjects of the tuning tool."""
 
 from __future__ import annotations
 
@@ -7,17 +7,18 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import fp8
 from ..linear import Shape
 from .subject import Launch, judge
 
-ORACLE_TOKEN_STEP = 37
+ORACLE_TOKENS = (slice(None), slice(None, None, 37))
 
 
 class Linear:
     def __init__(self, kernel: str, shape: str) -> None:
         self.shape = Shape.parse(shape)
         self.harness = Path(__file__).with_suffix(".cu")
-        self.macros: dict[str, int] = {}
+        self.macros = {"FP8": 0}
         self.label = f"{kernel} {self.shape}"
         self.peer_name = "cublas"
         self.flops, self.bytes = self.shape.flops, self.shape.bytes
@@ -33,8 +34,40 @@ class Linear:
     def peer(self, *inputs: Any) -> Tensor:
         return self.shape.unfused(*inputs)
 
+    def exact(self, *inputs: Any) -> Tensor:
+        sampled = [each if each is None or each.dim() < 3 else each[ORACLE_TOKENS] for each in inputs]
+        wide: list[Any] = [None if each is None else each.double() for each in sampled]
+        return self.shape.unfused(*wide)
+
     def fault(self, result: Tensor, *inputs: Any) -> str | None:
-        rows = (slice(None), slice(None, None, ORACLE_TOKEN_STEP))
-        sampled = [each if each is None or each.dim() < 3 else each[rows] for each in inputs]
-        exact = self.peer(*(None if each is None else each.double() for each in sampled))
-        return judge(result, self.peer(*inputs), exact, rows)
+        return judge(result, self.peer(*inputs), self.exact(*inputs), ORACLE_TOKENS)
+
+
+class Fp8Linear(Linear):
+    def __init__(self, kernel: str, shape: str) -> None:
+        super().__init__(kernel, shape)
+        if self.shape.depth % 16 or self.shape.features % 16:
+            raise ValueError(f"shape must have features and depth in multiples of 16, got {shape!r}")
+        self.macros, self.peer_name = {"FP8": 1}, "scaled_mm"
+        self.bytes = self.shape.bytes // 2 + self.shape.tokens * self.shape.features
+
+    def inputs(self) -> tuple[Any, ...]:
+        return fp8.inputs(self.shape, "cuda")
+
+    def ours(self, launch: Launch, *inputs: Any) -> Tensor:
+        x, x_scales, weight, weight_scales, bias, *others = inputs
+        out = bias.new_empty(*x.shape[:2], self.shape.features)
+        launch(
+            [x, weight, bias, *others, out, x_scales, weight_scales],
+            [*self.shape[:3], self.shape.form == "gelu"],
+        )
+        return out
+
+    def peer(self, *inputs: Any) -> Tensor:
+        return fp8.unfused(self.shape, *inputs)
+
+    def exact(self, *inputs: Any) -> Tensor:
+        x, x_scales, weight, weight_scales, *others = inputs
+        return super().exact(
+            x.double() * x_scales[..., None], weight.double() * weight_scales[:, None], *others
+        )

@@ -1,0 +1,93 @@
+"""How far FP8 moves a model from its fp32 self, beside what bf16 does. It needs no GPU."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Iterator
+from pydoc_data.topics import topics
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tools.local import load_kernels
+from tools.random_models import LTX_SIZES, ltx_transformer
+
+from .case import relative_error
+from .fp8 import allow_fp8
+from .models import Video, ltx_step_inputs
+
+CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PASSAGES, PASSAGE_TOKENS = 8, 512
+
+
+def _cast_parameters(model: Any, dtype: torch.dtype) -> Any:
+    """Buffers stay fp32, as from_pretrained leaves the rotary frequencies."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return model
+
+
+def _results(kernels: ModuleType, model: Any, run: Callable[[Any], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Of one set of bf16 weights; fp32 comes first."""
+    yield "fp32", run(_cast_parameters(model, torch.float32))
+    yield "bf16, stock", run(_cast_parameters(model, torch.bfloat16))
+    kernels.patch(model, fp8=True, strict=True)
+    yield "bf16, fp8=True", run(model)
+
+
+def language_model(kernels: ModuleType, device: str) -> None:
+    model = AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.bfloat16).to(device)
+    longest = sorted(topics.values(), key=len)[-PASSAGES:]
+    tokenizer = AutoTokenizer.from_pretrained(CHECKPOINT)
+    tokens = tokenizer(longest, max_length=PASSAGE_TOKENS, truncation=True, return_tensors="pt").input_ids.to(
+        device
+    )
+    print(f"{CHECKPOINT} on {tokens.numel()} tokens of Python's language reference")
+    exact = None
+    for name, logits in _results(kernels, model, lambda model: model(tokens).logits.float()):
+        exact = logits if exact is None else exact
+        agreement = (logits.argmax(-1) == exact.argmax(-1)).float().mean()
+        perplexity = cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten()).exp()
+        print(
+            f"  {name:<15} logit error {relative_error(logits, exact):.2%}, "
+            f"top-1 agreement {agreement:.1%}, perplexity {perplexity:.2f}",
+            flush=True,
+        )
+
+
+def video_step(kernels: ModuleType, device: str, size: str) -> None:
+    model = ltx_transformer(size, device, torch.bfloat16)
+    torch.manual_seed(0)
+    inputs = ltx_step_inputs(model, Video(9 if size == "tiny" else 49))
+
+    def run(model: Any) -> Tensor:
+        states = {name: inputs[name].to(model.dtype) for name in ("hidden_states", "encoder_hidden_states")}
+        return model(**{**inputs, **states}).sample
+
+    print(f"LTX {size} with random weights, one step of {inputs['hidden_states'].shape[1]} tokens")
+    results = _results(kernels, model, run)
+    exact = next(results)[1]
+    for name, sample in results:
+        print(f"  {name:<15} error {relative_error(sample, exact):.2%}", flush=True)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.fp8_error", description=__doc__)
+    parser.add_argument("model", choices=["smollm2", *(f"ltx-{size}" for size in LTX_SIZES)])
+    model = parser.parse_args().model
+    kernels, device = load_kernels(), "cuda" if torch.cuda.is_available() else "cpu"
+    allow_fp8(kernels)
+    print("The CUDA kernels run." if device == "cuda" else "No GPU: the reference runs.")
+    if model == "smollm2":
+        language_model(kernels, device)
+    else:
+        video_step(kernels, device, model.removeprefix("ltx-"))
+
+
+if __name__ == "__main__":
+    main()
