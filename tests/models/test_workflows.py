@@ -1,6 +1,7 @@
 """What users do to a model before and after `patch`. Each gives the stock result, on our ops."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -11,6 +12,7 @@ from accelerate.hooks import remove_hook_from_module
 from diffusers.hooks import apply_group_offloading, apply_layerwise_casting
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
+from transformers.activations import SiLUActivation
 
 from tests.accuracy import assert_model_accurate
 from tests.models.subjects import Llama, Ltx, assert_matches, counted, patched_copy
@@ -93,6 +95,21 @@ def test_workflow(k, device, subject, change, patch_first):
     k.unpatch(ours)
     assert not counted(lambda: subject.run(ours, device))[1]
     assert torch.equal(subject.run(ours, device), expected)
+
+
+@pytest.mark.parametrize("patch_first", [False, True], ids=["before", "after"])
+@pytest.mark.parametrize(
+    "kind", [torch.nn.Linear, torch.nn.Dropout, SiLUActivation], ids=lambda kind: kind.__name__
+)
+@torch.no_grad()
+def test_a_child_whose_class_was_changed_is_still_called(k, subject, monkeypatch, kind, patch_first):
+    """Some front ends apply their adapters this way."""
+    stock, ours, original = subject.build("cpu"), subject.build("cpu"), kind.forward
+    if patch_first:
+        k.patch(ours)
+    monkeypatch.setattr(kind, "forward", functools.wraps(original)(lambda self, x: original(self, x) * 0.75))
+    k.patch(ours)
+    assert_matches(subject.run(ours, "cpu"), subject.run(stock, "cpu"))
 
 
 @torch.no_grad()

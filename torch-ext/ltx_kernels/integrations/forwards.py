@@ -21,12 +21,17 @@ def qualified_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
+def is_written_beside(function: Callable[..., Any], owner: type) -> bool:
+    """Not put there by another library. `functools.wraps` copies `__module__`, but not the globals."""
+    return getattr(function, "__globals__", {}).get("__name__") == owner.__module__
+
+
 def code_objection(
     function: Callable[..., Any], owner: type, module: nn.Module, signatures: tuple[str, ...], reads: str
 ) -> str | None:
     """Why `function`, a method of `owner` that works on `module`, is not the code that a patch mirrors."""
     original = inspect.unwrap(function)
-    if getattr(original, "__globals__", {}).get("__name__") != owner.__module__:
+    if not is_written_beside(original, owner):
         return "its class has been modified"
     parameters = list(inspect.signature(original).parameters)[1:]
     if parameters not in [signature.split() for signature in signatures]:

@@ -13,7 +13,7 @@ from torch.nn.modules import module as torch_module
 
 from ..ops.checks import DTYPES
 from ..ops.registration import is_forward_mode
-from .forwards import Patch, is_stock_forward
+from .forwards import Patch, is_stock_forward, is_written_beside
 
 SomePatch = TypeVar("SomePatch", bound=Patch)
 
@@ -67,8 +67,8 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def runs_stock(module: nn.Module) -> bool:
-    """Calling the module runs its class's `forward` and nothing else."""
-    if has_hooks(module):
+    """Calling the module runs its class's original `forward` and nothing else."""
+    if has_hooks(module) or not is_written_beside(type(module).forward, type(module)):
         return False
     return "forward" not in module.__dict__ or is_stock_forward(module, module.forward)
 
