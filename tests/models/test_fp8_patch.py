@@ -139,6 +139,8 @@ def test_training_does_not_use_it(k, where, subject):
 def test_it_compiles_whole(k, where, subject):
     torch.compiler.reset()
     ours = fp8_copy(k, subject.build(where, torch.bfloat16))
+    if subject is LLAMA:  # compiled, transformers 5.17 makes a dense mask, which changes sdpa's kernel
+        ours.set_attn_implementation("eager")
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     for length in (3, 4):
         assert torch.equal(subject.run(compiled, where, length), subject.run(ours, where, length))
