@@ -3,6 +3,7 @@
 
 #include "bindings/attention.h"
 #include "bindings/gemm.h"
+#include "bindings/gemm_fp8.h"
 #include "bindings/quantize.h"
 #include "bindings/rowwise.h"
 #include "registration.h"

@@ -1,6 +1,6 @@
 #include "bindings/quantize.h"
 
-#include "bindings/norm_layout.h"
+#include "bindings/row_layout.h"
 #include "rowwise/plan.h"
 
 namespace ltx::bindings {
@@ -24,6 +24,10 @@ QuantizedRows allocate_rows(const Tensor& x, const Sizes& sizes, rowwise::Quanti
   return {values, scales, norms};
 }
 
+struct NormInputs {
+  OptionalTensor residual, weight, scale, scale_table, shift, shift_table;
+};
+
 QuantizedRows run_norm(const char* op, const Tensor& x, const NormInputs& in, double eps,
                        void* sum = nullptr) {
   const DeviceScope device("x", x);
@@ -31,7 +35,16 @@ QuantizedRows run_norm(const char* op, const Tensor& x, const NormInputs& in, do
   if (x.numel() == 0) return quantize(x);
 
   rowwise::QuantizedNormParams p;
-  const RowLayout layout = describe_norm(device, sizes, x, in, &p);
+  const RowLayout layout(device, sizes, RowLayout::Width::kLastDimension,
+                         {{"x", x, &p.x},
+                          {"residual", in.residual, &p.residual},
+                          {"scale", in.scale, &p.scale},
+                          {"shift", in.shift, &p.shift}});
+  const Sizes one_row{sizes.back()};
+  describe(device, one_row, {"weight", in.weight, &p.weight});
+  describe(device, one_row, {"scale_table", in.scale_table, &p.scale_table});
+  describe(device, one_row, {"shift_table", in.shift_table, &p.shift_table});
+  p.shape = layout.shape();
   p.sum = sum;
   p.eps = static_cast<float>(eps);
   if (!rowwise::can_quantize_in_norm(p)) {
@@ -46,6 +59,14 @@ QuantizedRows run_norm(const char* op, const Tensor& x, const NormInputs& in, do
 }
 
 }  // namespace
+
+Tensor allocate_fp8(const Tensor& like, Sizes sizes) {
+  sizes.back() /= 2;
+  StableIValue stack[] = {torch::stable::detail::from(allocate(like, sizes, Dtype::kFloat16)),
+                          torch::stable::detail::from(torch::headeronly::ScalarType::Float8_e4m3fn)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::view", "dtype", stack, TORCH_ABI_VERSION));
+  return torch::stable::detail::to<Tensor>(stack[0]);
+}
 
 QuantizedRows quantize(const Tensor& x) {
   const DeviceScope device("x", x);
@@ -88,7 +109,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> add_rmsnorm_fp8(const Tensor& x, cons
 
 QuantizedRows adaln_fp8(const Tensor& x, const Tensor& scale, const Tensor& scale_table, const Tensor& shift,
                         const Tensor& shift_table, const OptionalTensor& weight, double eps) {
-  return run_norm("adaln_fp8", x, {{}, {}, {}, weight, {}, scale, scale_table, shift, shift_table}, eps);
+  return run_norm("adaln_fp8", x, {{}, weight, scale, scale_table, shift, shift_table}, eps);
 }
 
 }  // namespace ltx::bindings

@@ -24,23 +24,6 @@ int32_t torch_dtype(Dtype dtype) {
   }
 }
 
-Tensor allocate_as(const Tensor& like, const Sizes& sizes, int32_t dtype, int element_bytes) {
-  Sizes strides(sizes.size());
-  int64_t elements = 1;
-  for (size_t dim = sizes.size(); dim-- > 0;) {
-    strides[dim] = elements;
-    elements *= std::max<int64_t>(sizes[dim], 1);
-  }
-  AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype,
-                               aoti_torch_device_type_cuda(), like.get_device_index(), &handle) != 0) {
-    // The stable ABI drops the exception's type. Batch-size finders look for these first words.
-    throw std::runtime_error("CUDA out of memory. ltx-kernels could not allocate " +
-                             std::to_string(elements * element_bytes) + " bytes");
-  }
-  return Tensor(handle);
-}
-
 }  // namespace
 
 void fail(const char* argument, const std::string& problem) {
@@ -81,12 +64,21 @@ Sizes broadcast_strides(const char* argument, const Tensor& tensor, const Sizes&
 }
 
 Tensor allocate(const Tensor& like, const Sizes& sizes, std::optional<Dtype> dtype) {
+  Sizes strides(sizes.size());
+  int64_t elements = 1;
+  for (size_t dim = sizes.size(); dim-- > 0;) {
+    strides[dim] = elements;
+    elements *= std::max<int64_t>(sizes[dim], 1);
+  }
   const Dtype type = dtype ? *dtype : dtype_of("the input", like);
-  return allocate_as(like, sizes, torch_dtype(type), size_of(type));
-}
-
-Tensor allocate_fp8(const Tensor& like, const Sizes& sizes) {
-  return allocate_as(like, sizes, aoti_torch_dtype_float8_e4m3fn(), 1);
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), torch_dtype(type),
+                               aoti_torch_device_type_cuda(), like.get_device_index(), &handle) != 0) {
+    // The stable ABI drops the exception's type. Batch-size finders look for these first words.
+    throw std::runtime_error("CUDA out of memory. ltx-kernels could not allocate " +
+                             std::to_string(elements * size_of(type)) + " bytes");
+  }
+  return Tensor(handle);
 }
 
 Tensor contiguous_copy(const char* argument, const Tensor& tensor, const Sizes& sizes) {

@@ -36,8 +36,6 @@ Sizes broadcast_strides(const char* argument, const Tensor& tensor, const Sizes&
 // A contiguous tensor on the device of `like`, and of its dtype unless one is given.
 Tensor allocate(const Tensor& like, const Sizes& sizes, std::optional<Dtype> dtype = std::nullopt);
 
-Tensor allocate_fp8(const Tensor& like, const Sizes& sizes);
-
 // `tensor` broadcast to `sizes`, in new memory.
 Tensor contiguous_copy(const char* argument, const Tensor& tensor, const Sizes& sizes);
 
