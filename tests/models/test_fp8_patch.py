@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import threading
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -224,6 +225,15 @@ def test_no_weight_outlives_a_call_even_one_that_fails(k, where):
     k.unpatch(fresh), k.patch(fresh.transformer, fp8=True)
     assert not torch.equal(denoise(pipe), before)
     assert torch.equal(denoise(pipe), denoise(fresh))
+
+
+def test_a_component_that_is_dropped_is_freed(k):
+    pipe = ltx_pipeline("tiny", "cpu", torch.bfloat16)
+    k.patch(pipe, fp8=True)
+    vae = weakref.ref(pipe.vae)
+    pipe.vae = None
+    gc.collect()
+    assert vae() is None
 
 
 def test_another_thread_and_a_moved_weight_get_nothing_kept(k):

@@ -31,7 +31,7 @@ def takes_our_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
         return head_size % 8 == 0 and head_size <= max(TUNED_HEAD_SIZES)
     if query.dtype == torch.float32 or head_size not in TUNED_HEAD_SIZES:
         return False
-    major = _major(query)
+    major = _major(query.device)
     if queries == 1:
         return major >= 8 or query.dtype == torch.float16
     return major == 9
@@ -51,7 +51,7 @@ def takes_our_product(x: Tensor, *layers: Any) -> bool:
             return False
         features += rows
     return x.is_cpu or (
-        x.dtype != torch.float32 and tokens * features >= MIN_PRODUCT_OUTPUTS and _major(x) == 9
+        x.dtype != torch.float32 and tokens * features >= MIN_PRODUCT_OUTPUTS and _major(x.device) == 9
     )
 
 
@@ -64,19 +64,19 @@ def takes_fp8(x: Tensor, *layers: Any) -> bool:
         and all(
             layer.weight.shape[1] % 16 == 0 and 0 < layer.weight.shape[1] <= MAX_WIDTH for layer in layers
         )
-        and (x.is_cpu or _major(x) in FP8_GPUS)
+        and (x.is_cpu or _major(x.device) in FP8_GPUS)
     )
 
 
 def fp8_objection(gpu: torch.device) -> str | None:
-    major = torch.cuda.get_device_properties(gpu).major
+    major = _major(gpu)
     if major in FP8_GPUS:
         return None
     return "its kernels have not run on a GPU yet" if major == 9 else "it needs a Hopper GPU"
 
 
-def _major(x: Tensor) -> int:
-    return torch.cuda.get_device_properties(x.device).major
+def _major(gpu: torch.device) -> int:
+    return torch.cuda.get_device_properties(gpu).major
 
 
 def _is_mask_of_keys(mask: Tensor, query: Tensor) -> bool:

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -31,7 +30,8 @@ def _quantized(layer: nn.Linear, with_reach: bool) -> Weight:
 
 
 class _Store:
-    def __init__(self, models: Iterable[nn.Module]) -> None:
+    def __init__(self, pipe: Any) -> None:
+        models = [each for each in vars(pipe).values() if isinstance(each, nn.Module)]
         # A weight that is elsewhere when it is used is being offloaded: a copy would defeat that.
         self.homes = {
             layer: layer.weight.device
@@ -62,14 +62,14 @@ def fp8_weight(layer: nn.Linear, with_reach: bool = False) -> Weight:
 
 
 class _KeepingBar:
-    def __init__(self, bar: Any, models: list[nn.Module]) -> None:
-        self._bar, self._models = bar, models
+    def __init__(self, bar: Any, pipe: Any) -> None:
+        self._bar, self._pipe = bar, pipe
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._bar, name)
 
     def __enter__(self) -> Any:
-        store = _Store(self._models)
+        store = _Store(self._pipe)
         entered = self._bar.__enter__()
         self._token = _STORE.set(store)
         return entered
@@ -85,15 +85,15 @@ class _ProgressBar:
     An instance cannot have a `__call__` of its own; and this way the weights are gone before the VAE runs.
     """
 
-    def __init__(self, pipe: Any, models: list[nn.Module]) -> None:
-        self.pipe, self.models = pipe, models
+    def __init__(self, pipe: Any) -> None:
+        self.pipe = pipe
         self.replaced = vars(pipe).get("progress_bar")
 
     def __call__(self, iterable: Any = None, *args: Any, **kwargs: Any) -> Any:
         make = self.replaced or type(self.pipe).progress_bar.__get__(self.pipe)
         if iterable is not None:
             return make(iterable, *args, **kwargs)
-        return _KeepingBar(make(None, *args, **kwargs) if args else make(**kwargs), self.models)
+        return _KeepingBar(make(None, *args, **kwargs) if args else make(**kwargs), self.pipe)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _ProgressBar:
         twin = memo[id(self)] = object.__new__(_ProgressBar)
@@ -104,10 +104,10 @@ class _ProgressBar:
         return getattr, (self.pipe, "progress_bar")
 
 
-def keep_while_denoising(target: Any, models: list[nn.Module]) -> None:
+def keep_while_denoising(target: Any) -> None:
     stop_keeping(target)
     if callable(getattr(type(target), "progress_bar", None)):
-        target.progress_bar = _ProgressBar(target, models)
+        target.progress_bar = _ProgressBar(target)
 
 
 def stop_keeping(target: Any) -> None:

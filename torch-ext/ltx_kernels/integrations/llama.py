@@ -32,7 +32,7 @@ from .plain import (
     runs_stock,
     takes_quantized,
 )
-from .products import project, project_onto, project_qkv, quantized_for
+from .products import call_or_quantize, project_onto, project_qkv, quantized_for
 from .promotion import promote
 from .transformers_attention import align_keys, is_causal_call
 
@@ -44,10 +44,6 @@ BYSTANDERS = frozenset(
     ("position_ids", "use_cache", "output_hidden_states", "return_dict", "num_items_in_batch")
 )
 SILU_CLASSES = ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation")
-
-
-def _project_out(layer: Any, x: Tensor, in_fp8: bool) -> Tensor:
-    return project(layer, x, True) if in_fp8 and takes_fp8(x, layer) else layer(x)
 
 
 class _TakesCache(Patch):
@@ -73,7 +69,7 @@ class Mlp(Patch):
         return super().objection(module)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return _project_out(self.module.down_proj, self._gated(x), self.fp8)
+        return call_or_quantize(self.module.down_proj, self._gated(x), self.fp8)
 
     def takes_quantized(self, x: Tensor) -> bool:
         return (
@@ -86,7 +82,7 @@ class Mlp(Patch):
         gated = self._gated(x)
         if self.fp8 and takes_fp8(gated, down):
             total = project_onto(residual, down, gated, True)
-            return residual + project(down, gated, True) if total is None else total
+            return residual + call_or_quantize(down, gated, True) if total is None else total
         if (
             is_plain_linear(down, gated)
             and down.bias is None
@@ -150,7 +146,7 @@ class Attention(_TakesCache):
             key, value = cache.update(key, value, attn.layer_idx, **extras)
 
         attended, weights = self._attend(query, key, value, attention_mask, kwargs)
-        return _project_out(attn.o_proj, attended.reshape(*heads[:2], -1).contiguous(), self.fp8), weights
+        return call_or_quantize(attn.o_proj, attended.reshape(*heads[:2], -1).contiguous(), self.fp8), weights
 
     def takes_quantized(self, x: Tensor) -> bool:
         attn = self.module

@@ -103,7 +103,7 @@ def _set_fp8(target: object, found: list[_Found], fp8: bool) -> None:
     for each in forwards.patches_of([each.module for each in found]):
         each.fp8 = fp8
     if fp8:
-        fp8_weights.keep_while_denoising(target, list(_roots(target).values()))
+        fp8_weights.keep_while_denoising(target)
     else:
         fp8_weights.stop_keeping(target)
 

@@ -30,6 +30,12 @@ def project(layer: Any, x: Tensor | Quantized, fp8: bool) -> Tensor:
     return layer(x)
 
 
+def call_or_quantize(layer: Any, x: Tensor | Quantized, fp8: bool) -> Tensor:
+    """As `project`, where 16-bit products are PyTorch's."""
+    x = quantized_for(x, fp8, layer)
+    return narrow.project(layer, x, NO_ACTIVATION) if isinstance(x, Quantized) else layer(x)
+
+
 def project_qkv(q: Any, k: Any, v: Any, x: Tensor | Quantized, fp8: bool) -> tuple[Tensor, Tensor, Tensor]:
     x = quantized_for(x, fp8, q, k, v)
     if isinstance(x, Quantized):

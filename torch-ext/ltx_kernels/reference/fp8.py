@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import norms
-from .linear import NO_ACTIVATION, activate, gate_and_add
+from .linear import NO_ACTIVATION, activate
 
 E4M3 = torch.float8_e4m3fn
 LARGEST = 448.0
@@ -95,7 +95,7 @@ def linear_fp8(
     float16: bool,
 ) -> Tensor:
     values = _project(x, x_scales, weight, weight_scales, bias, activation, float16)
-    return gate_and_add(values, gate, gate_table, residual).to(output_dtype(float16))
+    return norms.gate_and_add(values, gate, gate_table, residual).to(output_dtype(float16))
 
 
 def linear_qkv_fp8(

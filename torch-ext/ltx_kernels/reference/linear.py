@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .norms import gate_and_add
+
 # The ops take an index into this.
 ACTIVATIONS = (None, "gelu", "gelu_tanh", "silu")
 NO_ACTIVATION, GELU, GELU_TANH, SILU = range(4)
@@ -13,14 +15,6 @@ def activate(values: Tensor, activation: int) -> Tensor:
     if activation in (GELU, GELU_TANH):
         return functional.gelu(values, approximate="tanh" if activation == GELU_TANH else "none")
     return functional.silu(values) if activation == SILU else values
-
-
-def gate_and_add(
-    values: Tensor, gate: Tensor | None, gate_table: Tensor | None, residual: Tensor | None
-) -> Tensor:
-    if gate is not None:
-        values = values * (gate.float() if gate_table is None else gate.float() + gate_table.float())
-    return values if residual is None else values + residual.float()
 
 
 def _project(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int = NO_ACTIVATION) -> Tensor:

@@ -17,9 +17,15 @@ def _plus(values: Tensor, extra: Tensor | None) -> Tensor:
     return values.float() if extra is None else values.float() + extra.float()
 
 
+def gate_and_add(
+    values: Tensor, gate: Tensor | None, gate_table: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    """In fp32, not yet rounded."""
+    return _plus(values if gate is None else values.float() * _plus(gate, gate_table), residual)
+
+
 def gated_add(x: Tensor, residual: Tensor, gate: Tensor | None, gate_table: Tensor | None) -> Tensor:
-    update = x.float() if gate is None else x.float() * _plus(gate, gate_table)
-    return (residual.float() + update).to(x.dtype)
+    return gate_and_add(x, gate, gate_table, residual).to(x.dtype)
 
 
 def rmsnorm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:

@@ -11,7 +11,7 @@ from ...ops.unchecked import adaln, add_adaln, gated_add
 from ..fp8 import Quantized
 from ..norms import fusable_norm
 from ..plain import are_alike
-from ..products import project, project_onto
+from ..products import call_or_quantize, project_onto
 
 
 class Modulation(NamedTuple):
@@ -50,7 +50,7 @@ def add_projection(
     residual: Tensor, layer: nn.Module, x: Tensor | Quantized, gate: Modulation | None, fp8: bool
 ) -> Hidden:
     total = project_onto(residual, layer, x, fp8, *(gate or ()))
-    return Hidden(residual, project(layer, x, fp8), gate) if total is None else Hidden(total)
+    return Hidden(residual, call_or_quantize(layer, x, fp8), gate) if total is None else Hidden(total)
 
 
 def modulations(embedding: Tensor, table: Tensor) -> list[Modulation]:
