@@ -54,6 +54,15 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
       "linear_plan(int tokens, int features, int depth, int dtype, int arch, int multiprocessors) -> (int, "
       "int, int)");
 
+  ops.def(
+      "norm_linear_glu(Tensor x, Tensor norm_weight, float eps, Tensor gate_weight, Tensor? gate_bias, "
+      "Tensor up_weight, Tensor? up_bias, int activation) -> Tensor");
+  ops.def(
+      "norm_qkv_append(Tensor x, Tensor norm_weight, float eps, Tensor q_weight, Tensor? q_bias, "
+      "Tensor k_weight, Tensor? k_bias, Tensor v_weight, Tensor? v_bias, Tensor? q_norm_weight, "
+      "Tensor? k_norm_weight, float head_eps, Tensor cos, Tensor sin, Tensor(a!) keys, Tensor(b!) values, "
+      "Tensor kv_lengths) -> Tensor");
+
   ops.def("quantize(Tensor x) -> (Tensor, Tensor, Tensor)");
   ops.def("rmsnorm_fp8(Tensor x, Tensor? weight, float eps) -> (Tensor, Tensor, Tensor)");
   ops.def(
