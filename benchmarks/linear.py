@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .case import Case, Result, Setting, require_close
-from .timing import alternate, graph_timer, input_sets
+from .timing import alternate, alternate_with_copy, graph_timer, input_sets
 
 FORMS = ("gelu", "gated")
 
@@ -29,11 +29,16 @@ class Shape(NamedTuple):
     def parse(cls, text: str) -> Shape:
         words = text.split(",")
         form = words.pop() if words[-1] in FORMS else ""
-        if len(words) != 3 or not all(word.isdigit() and int(word) and int(word) % 8 == 0 for word in words):
+        sizes = [int(word) if word.isdigit() else 0 for word in words]
+        if len(sizes) != 3 or not all(sizes) or sizes[1] % 8 or sizes[2] % 8:
             raise ValueError(
-                f"shape must be tokens,features,depth[,gelu|gated] in multiples of 8, got {text!r}"
+                f"shape must be tokens,features,depth[,gelu|gated], the last two in multiples of 8, got {text!r}"
             )
-        return cls(int(words[0]), int(words[1]), int(words[2]), form)
+        return cls(sizes[0], sizes[1], sizes[2], form)
+
+    @property
+    def samples(self) -> int:
+        return 1 if self.tokens % 2 else 2
 
     @property
     def flops(self) -> float:
@@ -45,13 +50,17 @@ class Shape(NamedTuple):
 
     def inputs(self, device: str) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
         new = functools.partial(torch.randn, device=device, dtype=torch.bfloat16)
-        half, features, gated = self.tokens // 2, self.features, self.form == "gated"
+        rows, features, gated = (
+            (self.samples, self.tokens // self.samples),
+            self.features,
+            self.form == "gated",
+        )
         return (
-            new(2, half, self.depth),
+            new(*rows, self.depth),
             new(features, self.depth) / self.depth**0.5,
             new(features),
-            new(2, 1, features) if gated else None,
-            new(2, half, features) if gated else None,
+            new(self.samples, 1, features) if gated else None,
+            new(*rows, features) if gated else None,
         )
 
     def unfused(
@@ -78,12 +87,19 @@ EPILOGUES = [
     Shape(5376, 2048, 2048, "gated"),
     Shape(5376, 2048, 8192, "gated"),
 ]
+# Llama-3-8B's, in decoding.
+VECTORS = [
+    Shape(tokens, features, depth)
+    for tokens in (1, 8, 16)
+    for features, depth in ((4096, 4096), (28672, 4096), (4096, 14336))
+]
 # Where the choice between our kernel and PyTorch's could go either way.
 EDGES = [Shape(256, 4096, 4096), Shape(512, 4096, 4096), Shape(1000, 4096, 4096), Shape(1024, 2048, 2048)]
 
 
 def _prepare(shape: Shape, setting: Setting) -> Callable[[], Result]:
     device, linear = setting.device, setting.kernels.linear
+    is_vector = shape in VECTORS
     if setting.tiny:
         shape = Shape(8, 16, 16, shape.form)
 
@@ -99,14 +115,16 @@ def _prepare(shape: Shape, setting: Setting) -> Callable[[], Result]:
 
     def measure() -> Result:
         sets = input_sets(lambda: shape.inputs(device), shape.bytes, device)
-        seconds, spread = alternate(
-            {name: graph_timer(call, sets, device) for name, call in calls.items()}, 24
-        )
+        timers = {name: graph_timer(call, sets, device) for name, call in calls.items()}
+        if is_vector:
+            seconds, spread = alternate_with_copy(timers, shape.bytes, len(sets), device)
+            return Result(seconds, ("cublas",), spread, "copy")
+        seconds, spread = alternate(timers, 24)
         return Result(seconds, ("cublas",), spread, "plain" if shape.form else None, shape.flops)
 
     return measure
 
 
 def cases() -> Iterator[Case]:
-    for shape in SHAPES + EPILOGUES + EDGES:
+    for shape in SHAPES + EPILOGUES + VECTORS + EDGES:
         yield Case(f"linear {shape}", functools.partial(_prepare, shape))

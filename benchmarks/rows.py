@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .case import Case, Result, Setting, require_close
-from .timing import alternate, graph_timer, input_sets
+from .timing import alternate_with_copy, graph_timer, input_sets
 
 EPS = 1e-6
 HEAD_SIZE = 128
@@ -133,13 +133,7 @@ def _prepare(op: RowOp, rows: int, width: int, setting: Setting) -> Callable[[],
     def measure() -> Result:
         sets = input_sets(lambda: op.arguments(tensors), moved, device)
         timers = {name: graph_timer(call, sets, device) for name, call in calls.items()}
-        # At some sizes a memcpy is a third slower than a kernel that copies; the faster one counts.
-        blocks = [[tensors.new(moved // 4)] for _ in sets]
-        timers["memcpy"], timers["copy"] = (
-            graph_timer(each, blocks, device) for each in (torch.clone, torch.neg)
-        )
-        seconds, spread = alternate(timers, rounds=8)
-        seconds["copy"] = min(seconds["copy"], seconds.pop("memcpy"))
+        seconds, spread = alternate_with_copy(timers, moved, len(sets), device)
         return Result(seconds, ("inductor", "liger"), spread, ceiling="copy")
 
     return measure

@@ -79,3 +79,15 @@ def alternate(timers: Mapping[str, Timer], rounds: int) -> tuple[dict[str, float
     """The medians, and the spread of "ours"."""
     results = sample(timers, rounds)
     return {name: median for name, (median, _) in results.items()}, results["ours"][1]
+
+
+def alternate_with_copy(
+    timers: Mapping[str, Timer], moved_bytes: int, sets: int, device: str
+) -> tuple[dict[str, float], float]:
+    """As `alternate`, with a "copy" that reads and writes this many bytes in all."""
+    blocks = [[torch.randn(moved_bytes // 4, device=device, dtype=torch.bfloat16)] for _ in range(sets)]
+    # At some sizes a memcpy is a third slower than a kernel that copies; the faster one counts.
+    memcpy, copy = (graph_timer(each, blocks, device) for each in (torch.clone, torch.neg))
+    seconds, spread = alternate({**timers, "memcpy": memcpy, "copy": copy}, rounds=8)
+    seconds["copy"] = min(seconds["copy"], seconds.pop("memcpy"))
+    return seconds, spread

@@ -2,6 +2,7 @@
 #include <torch/csrc/stable/library.h>
 
 #include "bindings/attention.h"
+#include "bindings/decode.h"
 #include "bindings/gemm.h"
 #include "bindings/gemm_fp8.h"
 #include "bindings/quantize.h"
@@ -112,6 +113,8 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("linear", TORCH_BOX(&bindings::linear));
   ops.impl("linear_qkv", TORCH_BOX(&bindings::linear_qkv));
   ops.impl("linear_glu", TORCH_BOX(&bindings::linear_glu));
+  ops.impl("norm_linear_glu", TORCH_BOX(&bindings::norm_linear_glu));
+  ops.impl("norm_qkv_append", TORCH_BOX(&bindings::norm_qkv_append));
   ops.impl("quantize", TORCH_BOX(&bindings::quantize));
   ops.impl("rmsnorm_fp8", TORCH_BOX(&bindings::rmsnorm_fp8));
   ops.impl("add_rmsnorm_fp8", TORCH_BOX(&bindings::add_rmsnorm_fp8));

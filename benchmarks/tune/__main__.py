@@ -19,7 +19,7 @@ from .worker import STARTUP_SECONDS, StepError, Worker
 
 SUBJECTS: dict[str, Callable[[str, str], Subject]] = {
     **dict.fromkeys(attention.KERNELS, attention.Attention),
-    "linear": linear.Linear,
+    **dict.fromkeys(("linear", "gemv"), linear.Linear),
     "fp8": linear.Fp8Linear,
 }
 
@@ -82,7 +82,7 @@ def main() -> int:
         "shapes",
         nargs="+",
         help="batch,heads,kv_heads,queries,keys,head_size[,causal|bias]; "
-        "for linear and fp8, tokens,features,depth[,gelu|gated]",
+        "for linear, gemv and fp8, tokens,features,depth[,gelu|gated]",
     )
     parser.add_argument(
         "--try", dest="grids", action="append", default=[], help='such as "kKeys=64,128 kStages=2"'

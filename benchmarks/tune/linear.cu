@@ -1,42 +1,52 @@
-// One config of the Hopper product, behind a C function. The tuning tool writes config.h.
-#include "config.h"  // FP8, OVERRIDES
-#include "gemm/plan.cpp"
+// One config of a product, behind a C function. The tuning tool writes config.h.
+#include "config.h"  // KERNEL_*, OVERRIDES
+#include "gemm/gemv_kernel.cuh"
 #include "gemm/wgmma_kernel.cuh"
 #include "host/device_facts.cu"
-#include "rowwise/plan.cpp"
 
 namespace ltx::gemm {
 
+#if KERNEL_gemv
+using Defaults = GemvTiles;
+#else
 using Defaults = WgmmaTiles<192>;
+#endif
 
 struct Tuned : Defaults {
   OVERRIDES
 };
 
-// Contiguous bf16 (x, weight, bias, gate, residual, out) for two samples; with FP8, the scales of x and
-// of the weight follow. `sizes` is (tokens, features, depth, gelu).
+// Contiguous bf16 (x, weight, bias, gate, residual, out); with FP8, the scales of x and of the weight
+// follow. `sizes` is (tokens, features, depth, gelu, samples).
 extern "C" __attribute__((visibility("default"))) const char* run(void* const* tensors, const int* sizes,
                                                                   Stream stream) {
-  const int64_t features = sizes[1], row_bytes = 2 * features, half = sizes[0] / 2;
-#if FP8
+  using T = __nv_bfloat16;
+#if KERNEL_fp8
   Fp8Params p;
   p.x_scales = static_cast<const float*>(tensors[6]);
   p.weight_scales[0] = static_cast<const float*>(tensors[7]);
+  p.depth = sizes[2] / 2;
 #else
-  Params p;
+  StepParams p;
+  p.depth = sizes[2];
 #endif
-  p.tokens = sizes[0], p.depth = FP8 ? sizes[2] / 2 : sizes[2];
+  p.tokens = sizes[0];
   p.dtype = Dtype::kBFloat16;
   p.activation = sizes[3] ? Activation::kGeluTanh : Activation::kNone;
   p.x = {tensors[0], p.depth};
   p.projections[0] = {{tensors[1], p.depth}, tensors[2], tensors[5], sizes[1]};
-  p.rows = {{1, 2, half}, features};
-  p.gate = {tensors[3], {0, row_bytes, 0}, 2, p.dtype};
-  p.residual = {tensors[4], {0, half * row_bytes, row_bytes}, 2, p.dtype};
+  p.gate = {tensors[3], sizes[1]};
+  p.tokens_per_gate = p.tokens / sizes[4];
+  p.residual = {tensors[4], sizes[1]};
 
+#if KERNEL_gemv
+  if (p.tokens > kMaxGemvTokens) return "it takes at most 16 tokens";
+  return launch_gemv<T, Tuned>(p, stream).error;
+#else
   DeviceFacts device;
   if (const Status status = get_device_facts(&device); !status.ok()) return status.error;
-  return launch_wgmma<__nv_bfloat16, Tuned>(p, device, stream).error;
+  return launch_wgmma<T, Tuned>(p, device, stream).error;
+#endif
 }
 
 }  // namespace ltx::gemm

@@ -1,4 +1,4 @@
-"""The Hopper products as subjects of the tuning tool."""
+"""The products as subjects of the tuning tool."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ class Linear:
     def __init__(self, kernel: str, shape: str) -> None:
         self.shape = Shape.parse(shape)
         self.harness = Path(__file__).with_suffix(".cu")
-        self.macros = {"FP8": 0}
+        self.macros = {f"KERNEL_{kernel}": 1}
         self.label = f"{kernel} {self.shape}"
         self.peer_name = "cublas"
+        self.sizes = [*self.shape[:3], self.shape.form == "gelu", self.shape.samples]
         self.flops, self.bytes = self.shape.flops, self.shape.bytes
 
     def inputs(self) -> tuple[Any, ...]:
@@ -28,7 +29,7 @@ class Linear:
 
     def ours(self, launch: Launch, *inputs: Any) -> Tensor:
         out = inputs[0].new_empty(*inputs[0].shape[:2], self.shape.features)
-        launch([*inputs, out], [*self.shape[:3], self.shape.form == "gelu"])
+        launch([*inputs, out], self.sizes)
         return out
 
     def peer(self, *inputs: Any) -> Tensor:
@@ -48,7 +49,7 @@ class Fp8Linear(Linear):
         super().__init__(kernel, shape)
         if self.shape.depth % 16 or self.shape.features % 16:
             raise ValueError(f"shape must have features and depth in multiples of 16, got {shape!r}")
-        self.macros, self.peer_name = {"FP8": 1}, "scaled_mm"
+        self.peer_name = "scaled_mm"
         self.bytes = self.shape.bytes // 2 + self.shape.tokens * self.shape.features
 
     def inputs(self) -> tuple[Any, ...]:
@@ -57,10 +58,7 @@ class Fp8Linear(Linear):
     def ours(self, launch: Launch, *inputs: Any) -> Tensor:
         x, x_scales, weight, weight_scales, bias, *others = inputs
         out = bias.new_empty(*x.shape[:2], self.shape.features)
-        launch(
-            [x, weight, bias, *others, out, x_scales, weight_scales],
-            [*self.shape[:3], self.shape.form == "gelu"],
-        )
+        launch([x, weight, bias, *others, out, x_scales, weight_scales], self.sizes)
         return out
 
     def peer(self, *inputs: Any) -> Tensor:

@@ -58,12 +58,17 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
   ptx::release_next_grid();
   const Keys guess(p, sample);
   const Range early = split_of(guess);
-  const int early_end = min(min(early.end, early.begin + kWarps * kStages) * kKeys, guess.length);
+  const int early_end =
+      min(min(early.end, early.begin + kWarps * Tiles::kPrefetchStages) * kKeys, guess.length);
   for (int key = early.begin * kKeys + threadIdx.x; key < early_end; key += kWarps * kWarpSize) {
-    for (int column = 0; column < p.head_size; column += 64) {
-      ptx::prefetch_line_to_l2(head_start<T>(p.k, sample, key, kv_head) + column);
-      ptx::prefetch_line_to_l2(head_start<T>(p.v, sample, key, kv_head) + column);
-    }
+    if constexpr (Tiles::kPrefetch == 1) {
+      ptx::prefetch_to_l2(head_start<T>(p.k, sample, key, kv_head), 2 * p.head_size);
+      ptx::prefetch_to_l2(head_start<T>(p.v, sample, key, kv_head), 2 * p.head_size);
+    } else
+      for (int column = 0; column < p.head_size; column += Tiles::kPrefetch / 2) {
+        ptx::prefetch_line_to_l2(head_start<T>(p.k, sample, key, kv_head) + column);
+        ptx::prefetch_line_to_l2(head_start<T>(p.v, sample, key, kv_head) + column);
+      }
   }
   ptx::wait_for_prior_grid();
 

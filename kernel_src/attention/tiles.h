@@ -57,6 +57,7 @@ struct DecodeTiles {
   static constexpr int kWarps = D <= 128 ? 4 : 2;
   static constexpr int kKeys = D == 64 ? 32 : 16;  // for each warp
   static constexpr int kStages = kTuring ? 1 : 3;  // 96 KB: two blocks on an H100's SM, one on an RTX card's
+  static constexpr int kPrefetch = 128, kPrefetchStages = 3;
   static constexpr int kCluster = 1;  // blocks that share a split and merge it in shared memory; sm_90 on
 };
 

@@ -15,12 +15,12 @@ __device__ __forceinline__ float fp8_scale(float largest) {
   return fmaxf(largest * (1.0f / 448.0f), FLT_MIN);
 }
 
-__device__ __forceinline__ uint2 pack_fp8(const Floats<kFp8Lanes>& values) {
-  const auto four = [&](int i) {
-    return ptx::to_e4m3_pair(values[i], values[i + 1]) |
-           uint32_t{ptx::to_e4m3_pair(values[i + 2], values[i + 3])} << 16;
-  };
-  return {four(0), four(4)};
+__device__ __forceinline__ uint32_t pack_four_fp8(const float* values) {
+  return ptx::to_e4m3_pair(values[0], values[1]) | uint32_t{ptx::to_e4m3_pair(values[2], values[3])} << 16;
+}
+
+__device__ __forceinline__ uint2 pack_fp8(const Floats<kFp8Lanes>& row) {
+  return {pack_four_fp8(row.values), pack_four_fp8(row.values + 4)};
 }
 
 }  // namespace ltx

@@ -1,20 +1,22 @@
 // out = residual + (gate + gate_table) * activation(x W^T + bias), all of one dtype.
-// The product is rounded to that dtype before the activation, as it is in PyTorch.
 #pragma once
 
 #include <cstdint>
 
 #include "host/device_facts.h"
-#include "rowwise/api.h"
 
 namespace ltx::gemm {
 
 constexpr int kMaxProjections = 3;
+constexpr int kMinTokensPerGate = 192;  // a tile then meets at most two rows of a shared gate
+constexpr int kMaxGemvTokens = 16;
 
-// Rows of `depth` contiguous values. The stride counts elements.
+// Rows of contiguous values. The stride counts elements.
 struct Matrix {
   const void* data = nullptr;
   int64_t stride = 0;
+
+  constexpr explicit operator bool() const { return data != nullptr; }
 };
 
 struct Projection {
@@ -36,13 +38,13 @@ struct Params {
   // Two projections of one size give activation(first) * second, in the first one's output.
   bool paired = false;
   Activation activation = Activation::kNone;
-  // Optional, and for a single output. The rows of `rows` are the tokens.
-  rowwise::Shape rows;
-  rowwise::Operand gate, gate_table, residual;
+  // Optional, and for a single projection. Their rows are aligned to 16 bytes if the output's are.
+  Matrix gate, gate_table, residual;
+  int tokens_per_gate = 1;  // that share a row of `gate`: one, all, or at least kMinTokensPerGate
 };
 
 // x and the weights are e4m3, with a scale for each row; `dtype` is that of all else. `depth` and the
-// matrices' strides count pairs of values, so plans, tiles and tensor maps are those of the 16-bit types.
+// strides of x and the weights count pairs, so plans, tiles and tensor maps are those of the 16-bit types.
 struct Fp8Params : Params {
   const float* x_scales = nullptr;
   const float* weight_scales[kMaxProjections] = {};
@@ -52,21 +54,52 @@ struct Fp8Params : Params {
   const float* reach = nullptr;  // the largest L2 norm of a row of weights, then the largest |bias|
 };
 
-enum class Kernel { kPlain, kMma, kWgmma };
+// An RMSNorm; an absent one has no weight.
+struct Norm {
+  const void* weight = nullptr;
+  float eps = 0.0f;
+};
+
+// [batch, capacity, heads, head_size] with contiguous heads. Strides count elements.
+struct Cache {
+  void* data = nullptr;
+  int64_t sample_stride = 0, token_stride = 0, head_stride = 0;
+};
+
+// Takes three projections to attention's inputs: rotates the halves of each head of q and k, and writes
+// k and v to the caches at lengths - 1, if that is inside them.
+struct Append {
+  int head_size = 0;  // a multiple of 16; zero for no append
+  Norm norms[2];      // of each head of q and of k, or neither. Only with them do k and v need outputs.
+  Matrix cos, sin;
+  Cache keys, values;
+  int capacity = 0;
+  const int32_t* lengths = nullptr;
+  int64_t lengths_stride = 1;
+};
+
+// One step of decoding, in which each token is a sample. Only Kernel::kGemv does more than Params says.
+struct StepParams : Params {
+  Norm norm;  // of x, before the product; its weight is aligned to 16 bytes
+  Append append;
+};
+
+enum class Kernel { kPlain, kMma, kWgmma, kGemv };
 
 struct Plan {
   Kernel kernel = Kernel::kPlain;
-  bool turing = false;  // the sm_75 build of kMma
+  bool turing = false;  // the sm_75 build of kMma or kGemv
   int tile_tokens = 0;
   int shared_bytes = 0;
 };
 
 Plan make_plan(const Params& params, const DeviceFacts& device);
+Plan make_plan(const Fp8Params& params, const DeviceFacts& device);
 
-// Whether the epilogue can use 16-byte accesses and 32-bit indices.
-bool has_vector_epilogue(const Params& params);
+// Whether every row of the outputs is aligned to 16 bytes.
+bool has_aligned_outputs(const Params& params);
 
-Status linear(const Params& params, const Plan& plan, const DeviceFacts& device, Stream stream);
+Status linear(const StepParams& params, const Plan& plan, const DeviceFacts& device, Stream stream);
 
 // Needs a plan for kWgmma. It is weak: a build without sm_90 leaves it out.
 __attribute__((weak)) Status linear_fp8(const Fp8Params& params, const Plan& plan, const DeviceFacts& device,

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "device/shared_tile.cuh"
-#include "gemm/epilogue.cuh"
+#include "gemm/staged_epilogue.cuh"
+#include "host/launch.cuh"
+#include "ptx/grid_dependency.cuh"
 
 namespace ltx::gemm {
 // Each arch's source needs kernels of its own, under its own symbols.
@@ -13,7 +15,7 @@ constexpr int kMmaThreads = 4 * kWarpSize;
 template <class T>
 __global__ __launch_bounds__(kMmaThreads) void mma_linear(const __grid_constant__ Params p,
                                                           const __grid_constant__ Scheduler scheduler,
-                                                          const __grid_constant__ Epilogue epilogue) {
+                                                          const bool aligned) {
   using TokenTile = SharedTile<MmaTiles::kTokens, kTileDepth>;
   using WeightTile = SharedTile<kHalfFeatures, kTileDepth>;
   constexpr int kRowTiles = 4;
@@ -73,14 +75,14 @@ __global__ __launch_bounds__(kMmaThreads) void mma_linear(const __grid_constant_
     }
   }
   __syncthreads();
-  epilogue.finish<kMmaThreads>(p, tile, staged, threadIdx.x);
+  staged.template finish<kMmaThreads>(p, tile, aligned);
 }
 
 template <class T>
 Status launch_mma(const Params& p, Stream stream) {
   const Scheduler scheduler(p, MmaTiles::kTokens, MmaTiles::kGroupTiles);
   const LaunchShape shape{dim3(scheduler.units()), dim3(kMmaThreads), MmaTiles::kSharedBytes};
-  return launch<mma_linear<T>>(shape, stream, p, scheduler, Epilogue(p));
+  return launch<mma_linear<T>>(shape, stream, p, scheduler, has_aligned_outputs(p));
 }
 
 }  // namespace

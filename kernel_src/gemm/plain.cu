@@ -1,7 +1,9 @@
 // The product in fp32 on the ordinary cores: for fp32, for bf16 on sm_75, and for rows that are not
 // 16-byte aligned. A thread has one feature for all the tile's tokens.
-#include "gemm/epilogue.cuh"
 #include "gemm/launchers.h"
+#include "gemm/staged_epilogue.cuh"
+#include "host/launch.cuh"
+#include "ptx/grid_dependency.cuh"
 
 namespace ltx::gemm {
 namespace {
@@ -28,7 +30,7 @@ __device__ void load_transposed(float (&to)[kDepth][kPitch], int to_row, const P
 template <class T>
 __global__ __launch_bounds__(kThreads) void plain_linear(const __grid_constant__ Params p,
                                                          const __grid_constant__ Scheduler scheduler,
-                                                         const __grid_constant__ Epilogue epilogue) {
+                                                         const bool aligned) {
   __shared__ __align__(16) float x[kDepth][kTokens + 4];
   __shared__ float weights[kDepth][kTileFeatures + 1];
   __shared__ StagedTile<T, kTokens> staged;
@@ -58,16 +60,16 @@ __global__ __launch_bounds__(kThreads) void plain_linear(const __grid_constant__
   for (int token = 0; token < kTokens; ++token)
     *staged.at(token, threadIdx.x) = static_cast<T>(sums[token] + bias);
   __syncthreads();
-  epilogue.finish<kThreads>(p, tile, staged, threadIdx.x);
+  staged.template finish<kThreads>(p, tile, aligned);
 }
 
 }  // namespace
 
-Status launch_plain(const Params& p, const Plan&, const DeviceFacts&, Stream stream) {
+Status launch_plain(const StepParams& p, const Plan&, const DeviceFacts&, Stream stream) {
   const Scheduler scheduler(p, kTokens, PlainTiles::kGroupTiles);
   return dispatch_dtype(p.dtype, [&](auto element) {
-    return launch<plain_linear<decltype(element)>>({dim3(scheduler.units()), dim3(kThreads)}, stream, p,
-                                                   scheduler, Epilogue(p));
+    return launch<plain_linear<decltype(element)>>({dim3(scheduler.units()), dim3(kThreads)}, stream,
+                                                   Params(p), scheduler, has_aligned_outputs(p));
   });
 }
 

@@ -1,8 +1,6 @@
-#include <initializer_list>
 #include <limits>
 
 #include "gemm/tiles.h"
-#include "rowwise/plan.h"
 
 namespace ltx::gemm {
 namespace {
@@ -22,21 +20,11 @@ bool fits_tensor_cores(const Params& p, const DeviceFacts& device) {
   return fits;
 }
 
-}  // namespace
-
-bool has_vector_epilogue(const Params& p) {
-  const int lanes = vector_lanes(p.dtype);
-  bool vector = true;
-  for (int i = 0; i < p.count; ++i) vector &= p.projections[i].features % lanes == 0;
-  for (const rowwise::Operand* input : {&p.gate, &p.gate_table, &p.residual}) {
-    vector &= rowwise::is_vectorizable(*input, lanes) && rowwise::is_narrow(*input);
-  }
-  return vector;
-}
-
-Plan make_plan(const Params& p, const DeviceFacts& device) {
+Plan plan_tiles(const Params& p, const DeviceFacts& device) {
   if (!fits_tensor_cores(p, device)) return {Kernel::kPlain, false, PlainTiles::kTokens, 0};
-  if (device.arch != 90) return {Kernel::kMma, device.arch < 80, MmaTiles::kTokens, MmaTiles::kSharedBytes};
+  if (device.arch != 90 || !has_aligned_outputs(p)) {
+    return {Kernel::kMma, device.arch < 80, MmaTiles::kTokens, MmaTiles::kSharedBytes};
+  }
 
   // The tile whose last round leaves the fewest SMs idle.
   Plan best;
@@ -51,6 +39,23 @@ Plan make_plan(const Params& p, const DeviceFacts& device) {
       least = cost, best = {Kernel::kWgmma, false, Tiles::kTokens, wgmma_shared_bytes<Tiles>()};
   });
   return best;
+}
+
+}  // namespace
+
+bool has_aligned_outputs(const Params& p) {
+  bool aligned = true;
+  for (int i = 0; i < p.count; ++i) aligned &= p.projections[i].features % vector_lanes(p.dtype) == 0;
+  return aligned;
+}
+
+Plan make_plan(const Params& p, const DeviceFacts& device) {
+  if (p.tokens > kMaxGemvTokens || !fits_tensor_cores(p, device)) return plan_tiles(p, device);
+  return {Kernel::kGemv, device.arch < 80, round_up(p.tokens, 8), 0};
+}
+
+Plan make_plan(const Fp8Params& p, const DeviceFacts& device) {
+  return plan_tiles(p, device);
 }
 
 }  // namespace ltx::gemm

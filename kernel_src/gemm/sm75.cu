@@ -1,11 +1,13 @@
 // Built for sm_75 alone, with PTX: forced on a newer card, this is still Turing's code.
+#include "gemm/gemv_kernel.cuh"
 #include "gemm/launchers.h"
 #include "gemm/mma_kernel.cuh"
 
 namespace ltx::gemm {
 
-Status launch_sm75(const Params& p, const Plan&, const DeviceFacts&, Stream stream) {
-  return launch_mma<__half>(p, stream);
+Status launch_sm75(const StepParams& p, const Plan& plan, const DeviceFacts&, Stream stream) {
+  return plan.kernel == Kernel::kGemv ? launch_gemv<__half, GemvTiles>(p, stream)
+                                      : launch_mma<__half>(p, stream);
 }
 
 }  // namespace ltx::gemm

@@ -1,11 +1,15 @@
 // Also the fallback on every later arch.
+#include "gemm/gemv_kernel.cuh"
 #include "gemm/launchers.h"
 #include "gemm/mma_kernel.cuh"
 
 namespace ltx::gemm {
 
-Status launch_sm80(const Params& p, const Plan&, const DeviceFacts&, Stream stream) {
-  return dispatch_half_dtype(p.dtype, [&](auto element) { return launch_mma<decltype(element)>(p, stream); });
+Status launch_sm80(const StepParams& p, const Plan& plan, const DeviceFacts&, Stream stream) {
+  return dispatch_half_dtype(p.dtype, [&](auto element) {
+    using T = decltype(element);
+    return plan.kernel == Kernel::kGemv ? launch_gemv<T, GemvTiles>(p, stream) : launch_mma<T>(p, stream);
+  });
 }
 
 }  // namespace ltx::gemm

@@ -3,8 +3,8 @@
 
 namespace ltx::gemm {
 
-Status launch_sm90(const Params& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
-  return launch_planned_wgmma(p, plan, device, stream);
+Status launch_sm90(const StepParams& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
+  return launch_planned_wgmma<Params>(p, plan, device, stream);
 }
 
 }  // namespace ltx::gemm

@@ -19,6 +19,14 @@ constexpr int outputs_of(const Params& p) {
   return p.paired ? 1 : p.count;
 }
 
+constexpr bool has_fp8_output(const Params&) {
+  return false;
+}
+
+constexpr bool has_fp8_output(const Fp8Params& p) {
+  return p.out_scales != nullptr;
+}
+
 constexpr int feature_tiles(const Params& p) {
   int tiles = 0;
   for (int i = 0; i < outputs_of(p); ++i) tiles += ceil_div(p.projections[i].features, features_per_tile(p));
@@ -29,9 +37,8 @@ template <int kTokens_>
 struct WgmmaTiles {
   static constexpr int kTokens = kTokens_;
   static constexpr int kStages = kTokens <= 160 ? 5 : 4;
-  static constexpr int kCluster = 2;       // blocks that share each tile of x
-  static constexpr int kGroupTiles = 8;    // of tokens; see Scheduler
-  static constexpr int kEpilogueRows = 4;  // whose loads a thread has in flight
+  static constexpr int kCluster = 2;     // blocks that share each tile of x
+  static constexpr int kGroupTiles = 8;  // of tokens; see Scheduler
 };
 
 // Calls `body` with the WgmmaTiles of each size that is compiled.
@@ -52,6 +59,14 @@ struct MmaTiles {
   static constexpr int kGroupTiles = 8;
   static constexpr int kSharedBytes =
       2 * 2 * kTileDepth * (kTileFeatures + kTokens);  // two stages: Turing's 64 KB
+};
+
+// A block has 16 rows of weights, and its warps take turns along them.
+struct GemvTiles {
+  static constexpr int kWarps = 8;
+  static constexpr int kSteps = 4;             // of 32 columns, that a warp has in flight
+  static constexpr int kPrefetchBytes = 2048;  // of each row, before the prior kernel has finished
+  static constexpr int kBlocks = 2;            // on an SM, at least
 };
 
 struct PlainTiles {

@@ -1,23 +1,27 @@
 // The product on Hopper: persistent, with a TMA producer and two consumer warpgroups in ping-pong. Each
-// has a whole tile, so one's epilogue runs under the other's main loop.
+// has a whole tile, so one's epilogue runs under the other's main loop. A fourth role, the mover, owns the
+// staging tile: through it TMA brings the residual, and takes the result away.
 //
 // It computes W x^T. The tokens then lie along wgmma's n, which takes any multiple of 8, and the plan can
 // pick a tile that fills the last round for the number of tokens at hand.
 #pragma once
 
 #include "device/pipeline.cuh"
-#include "device/reduce.cuh"
-#include "device/swizzled_tile.cuh"
-#include "gemm/epilogue.cuh"
 #include "gemm/fp8_scales.cuh"
+#include "gemm/wgmma_sums.cuh"
 #include "host/tensor_map.cuh"
 #include "ptx/cluster.cuh"
+#include "ptx/grid_dependency.cuh"
 
 namespace ltx::gemm {
 
 struct TensorMaps {
-  CUtensorMap x, weights[kMaxProjections];
+  CUtensorMap x, weights[kMaxProjections], outputs[kMaxProjections], gate, residual;
 };
+
+constexpr bool has_token_gate(const Params& p) {
+  return p.gate && p.tokens_per_gate == 1;
+}
 
 // P is Params or Fp8Params.
 template <class T, class Tiles, class P>
@@ -29,8 +33,10 @@ struct WgmmaLinear {
   static constexpr int kStages = Tiles::kStages;
   static constexpr int kCluster = Tiles::kCluster;
   static constexpr int kThreads = 3 * ptx::kWarpgroupSize;
-  // Named barriers, one of each kind for each consumer.
-  static constexpr int kTensorCoresFree = 1, kStagingFree = 3, kTileStaged = 5;
+  static constexpr int kTensorCoresFree = 1;  // a named barrier for each consumer
+  static_assert(kTokens <= kMinTokensPerGate);
+
+  using Sums = WgmmaSums<T, kTokens>;
 
   struct Stage {
     SwizzledTile<kHalfFeatures, kTileDepth> weights[2];
@@ -39,15 +45,15 @@ struct WgmmaLinear {
 
   struct Shared {
     Stage stages[kStages];
-    StagedTile<T, kTokens> staged;
+    typename Sums::Staged staged;
     Pipeline<kStages> ring;
-    TokenScales<kTokens> token_scales;  // only FP8 allocates it
+    uint64_t lent[2], returned;         // the staging tile: to each consumer, and to the mover
+    TokenScales<kTokens> token_scales;  // lent with it; only FP8 allocates them
   };
   static_assert(offsetof(Shared, token_scales) + kFp8 * sizeof(Shared::token_scales) <= kSharedBytes);
 
-  using Scales = Fp8Scales<kTokens, ptx::kWarpgroupSize>;
-
   const Params& p;
+  const TensorMaps& maps;
   const Scheduler& scheduler;
   Shared& shared;
   const int rank = blockIdx.x % kCluster;
@@ -58,8 +64,20 @@ struct WgmmaLinear {
     return blockIdx.x / kCluster + n * (gridDim.x / kCluster);
   }
 
+  __device__ __forceinline__ uint32_t lent(int consumer) const {
+    return ptx::shared_address(&shared.lent[consumer]);
+  }
+  __device__ __forceinline__ uint32_t returned() const { return ptx::shared_address(&shared.returned); }
+
+  __device__ __forceinline__ void init_barriers() const {
+    shared.ring.init(1, 4 * kCluster);
+    for (int consumer = 0; consumer < 2; ++consumer) ptx::init_barrier(lent(consumer), 1 + kWarpSize);
+    ptx::init_barrier(returned(), ptx::kWarpgroupSize);
+    ptx::publish_barriers();
+  }
+
   // One thread. The blocks of a cluster take turns to load x for all of them.
-  __device__ __forceinline__ void produce(const TensorMaps& maps) const {
+  __device__ __forceinline__ void produce() const {
     Cursor<kStages> at;
     for (uint32_t n = 0; unit(n) < scheduler.units(); ++n) {
       const Tile tile = scheduler.tile(p, unit(n), rank);
@@ -83,58 +101,132 @@ struct WgmmaLinear {
     }
   }
 
-  // `warp` counts from the first consumer's first.
-  __device__ __forceinline__ void consume(const Epilogue& epilogue, int warp) const {
-    const int me = warp / 4, thread = threadIdx.x % ptx::kWarpgroupSize;
-    Cursor<kStages> at;
-    at.advance(me * steps);
-    for (uint32_t n = me; unit(n) < scheduler.units(); n += 2, at.advance(steps)) {
-      const auto wait_for_other = [&](int barrier) {
-        if (n > 0) ptx::sync_named(barrier + me, 2 * ptx::kWarpgroupSize);
-      };
-      const auto hand_to_other = [&](int barrier) {
-        if (unit(n + 1) < scheduler.units()) ptx::arrive_named(barrier + 1 - me, 2 * ptx::kWarpgroupSize);
-      };
+  // One warp. It lends the staging tile once for each tile of work, and once before that for a gate
+  // that differs by token.
+  __device__ __forceinline__ void move() const {
+    const bool leads = threadIdx.x % kWarpSize == 0;
+    uint32_t parity = 0;
+    const auto wait_for_return = [&] { ptx::wait(returned(), parity), parity ^= 1; };
+    wait_for_return();  // the first residual must not hold up the first products
+
+    for (uint32_t n = 0; unit(n) < scheduler.units(); ++n) {
       const Tile tile = scheduler.tile(p, unit(n), rank);
-      float bias[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        bias[i] = bias_of<T>(p, tile, i / 2, warp % 4 * 16 + i % 2 * 8 + thread % kWarpSize / 4);
-      Scales scales;
-      if constexpr (kFp8) scales.load(p, tile, warp % 4 * 16 + thread % kWarpSize / 4, thread);
+      const auto box = [&](int half) {
+        return int4{tile.first_feature + half * kHalfFeatures, tile.first_token, 0, 0};
+      };
+      const auto slab = [&](int half) { return shared.staged.address() + half * shared.staged.kSlabBytes; };
 
-      float sums[2][kTokens / 2] = {};
-      ptx::pin(sums[0]);
-      ptx::pin(sums[1]);
-      wait_for_other(kTensorCoresFree);
-      epilogue.prefetch<T, kTokens, ptx::kWarpgroupSize>(p, tile, thread);
-      Cursor<kStages> previous;
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step, previous = at, at.advance()) {
-        shared.ring.wait_until_full(at);
-        issue(sums, shared.stages[at.stage]);
-        if (step == steps - 1) hand_to_other(kTensorCoresFree);
-        ptx::wait_for_products<1>();
-        if (step > 0) release(previous);
+      for (int turn = !has_token_gate(p); turn < 2; ++turn) {
+        if (leads) {
+          const bool loads = turn == 0 || p.residual;
+          ptx::arrive_expecting(lent(n % 2), loads * sizeof(shared.staged));
+          for (int half = 0; half < 2 && loads; ++half) {
+            ptx::load_box(slab(half), turn == 0 ? maps.gate : maps.residual, box(half), lent(n % 2));
+            if (turn == 0 && p.residual) ptx::prefetch_box_to_l2(maps.residual, box(half));
+          }
+        }
+        if constexpr (kFp8) {
+          if (turn == !has_token_gate(p)) shared.token_scales.load(p, tile);
+        }
+        ptx::arrive(lent(n % 2));
+        wait_for_return();
       }
-      ptx::wait_for_products<0>();
-      ptx::pin(sums[0]);
-      ptx::pin(sums[1]);
-      release(previous);
 
-      wait_for_other(kStagingFree);
-      if constexpr (kFp8) {
-        scales.share(p, tile, shared.token_scales, thread);
-        ptx::sync_named(kTileStaged + me, ptx::kWarpgroupSize);
+      if (leads) {
+        const CUtensorMap& output = maps.outputs[tile.output];
+        const bool narrow = has_fp8_output(p);  // its map counts pairs
+        ptx::store_box(output, {tile.first_feature >> narrow, tile.first_token, 0, 0}, slab(0));
+        if (!narrow && !p.paired) ptx::store_box(output, box(1), slab(1));
+        ptx::commit_stores();
+        ptx::wait_for_store_sources();
       }
-      stage_tile(sums, scales, bias, warp % 4);
-      ptx::sync_named(kTileStaged + me, ptx::kWarpgroupSize);
-      finish(epilogue, tile, thread);
-      hand_to_other(kStagingFree);
+      __syncwarp();
     }
   }
 
-  __device__ __forceinline__ static void issue(float (&sums)[2][kTokens / 2], const Stage& stage) {
+  class Consumer;
+};
+
+template <class T, class Tiles, class P>
+class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
+ public:
+  __device__ __forceinline__ Consumer(const WgmmaLinear& block, int me) : WgmmaLinear(block), me(me) {}
+
+  __device__ __forceinline__ void run() {
+    at.advance(me * steps);
+    for (uint32_t n = me; unit(n) < scheduler.units(); n += 2, at.advance(steps)) {
+      const ByFeature own = load_by_feature(scheduler.tile(p, unit(n), rank));
+      sums.fill(kFp8 ? Floats<4>{} : own.bias);
+      sums.pin();
+      if (n == 0) {
+        shared.ring.wait_until_full(at);
+        ptx::arrive(returned());
+      } else {
+        ptx::sync_named(kTensorCoresFree + me, 2 * ptx::kWarpgroupSize);
+      }
+      multiply(unit(n + 1) < scheduler.units());
+      finish(own);
+    }
+  }
+
+ private:
+  // What the epilogue needs of a thread's four features. The wait for the tensor cores hides its loads.
+  struct ByFeature {
+    Floats<4> bias, scales;
+    Floats<4> gates[2];  // with the table; the table alone for a gate that differs by token
+    int gate_boundary;
+  };
+
+  const int me;
+  Cursor<kStages> at;
+  uint32_t lent_parity = 0;
+  Sums sums;
+
+  __device__ __forceinline__ ByFeature load_by_feature(const Tile& tile) const {
+    ByFeature own{};
+    int features[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int projection = tile.projection_of(p, i / 2);
+      features[i] =
+          min(tile.first_row_of(p, i / 2) + Sums::row_in_half(i), p.projections[projection].features - 1);
+      own.bias[i] = bias_of<T>(p.projections[projection], features[i]);
+      if constexpr (kFp8) own.scales[i] = p.weight_scales[projection][features[i]];
+    }
+    if (!p.gate) return own;
+
+    const auto values = [&](const Matrix& matrix, int row) {
+      const T* from = row_of<T>(matrix, row);
+      return Floats<4>{from[features[0]], from[features[1]], from[features[2]], from[features[3]]};
+    };
+    if (p.gate_table) own.gates[0] = values(p.gate_table, 0);
+    if (has_token_gate(p)) return own;
+    const int row = tile.first_token / p.tokens_per_gate, boundary = (row + 1) * p.tokens_per_gate;
+    own.gates[1] = own.gates[0] + values(p.gate, row + (boundary < p.tokens));
+    own.gates[0] = own.gates[0] + values(p.gate, row);
+    own.gate_boundary = boundary - tile.first_token;
+    return own;
+  }
+
+  __device__ __forceinline__ void multiply(bool other_has_work) {
+    Cursor<kStages> previous;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, previous = at, at.advance()) {
+      shared.ring.wait_until_full(at);
+      issue(shared.stages[at.stage]);
+      if (step == steps - 1 && other_has_work) {
+        ptx::arrive_named(kTensorCoresFree + 1 - me, 2 * ptx::kWarpgroupSize);
+      }
+      ptx::wait_for_products<1>();
+      if (step > 0) release(previous);
+    }
+    ptx::wait_for_products<0>();
+    sums.pin();
+    release(previous);
+  }
+
+  __device__ __forceinline__ void issue(const Stage& stage) {
     const auto weights = ptx::Descriptor::at(stage.weights[0].address());
     const auto x = ptx::Descriptor::at(stage.x.address());
     ptx::begin_products();
@@ -145,9 +237,9 @@ struct WgmmaLinear {
         const int offset = stage.x.step_bytes(k);
         const ptx::Descriptor own = weights + (half * sizeof(stage.weights[0]) + offset);
         if constexpr (kFp8) {
-          ptx::wgmma_fp8(sums[half], own, x + offset, true);
+          ptx::wgmma_fp8(sums.halves[half], own, x + offset, true);
         } else {
-          ptx::wgmma<T>(sums[half], own, x + offset, true);
+          ptx::wgmma<T>(sums.halves[half], own, x + offset, true);
         }
       }
     }
@@ -155,45 +247,43 @@ struct WgmmaLinear {
   }
 
   // Any block's producer may write this stage next, so all of them hear of it.
-  __device__ __forceinline__ void release(Cursor<kStages> at) const {
+  __device__ __forceinline__ void release(Cursor<kStages> used) const {
     const uint32_t lane = threadIdx.x % kWarpSize;
-    ptx::arrive_in_block(ptx::shared_address(&shared.ring.empty[at.stage]), lane % kCluster, lane < kCluster);
+    ptx::arrive_in_block(ptx::shared_address(&shared.ring.empty[used.stage]), lane % kCluster,
+                         lane < kCluster);
   }
 
-  // Transposes eight tokens at a time: a thread's sums are four features of two tokens.
-  __device__ __forceinline__ void stage_tile(const float (&sums)[2][kTokens / 2], const Scales& scales,
-                                             const float (&bias)[4], int warp) const {
-    const int lane = threadIdx.x % kWarpSize;
-    const uint32_t own = ptx::shared_address(
-        shared.staged.at(lane % 8, lane / 16 * kHalfFeatures + warp * 16 + lane / 8 % 2 * 8));
-    const float2* token_scales = reinterpret_cast<const float2*>(shared.token_scales.in) + lane % 4;
-    float2 next;  // read a step ahead: no load moves past the store below
-    if constexpr (kFp8) next = token_scales[0];
-#pragma unroll
-    for (int eight = 0; eight < kTokens / 8; ++eight) {
-      float2 tokens;
-      if constexpr (kFp8) tokens = next, next = token_scales[4 * min(eight + 1, kTokens / 8 - 1)];
-      uint32_t words[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* pair = &sums[i / 2][4 * eight + i % 2 * 2];
-        if constexpr (kFp8) {
-          words[i] = pack_pair<T>(fmaf(pair[0] * tokens.x, scales.features[i], bias[i]),
-                                  fmaf(pair[1] * tokens.y, scales.features[i], bias[i]));
-        } else {
-          words[i] = pack_pair<T>(pair[0] + bias[i], pair[1] + bias[i]);
-        }
-      }
-      ptx::store_matrices_transposed(own + 8 * eight * sizeof(shared.staged.chunks[0]), words);
+  __device__ __forceinline__ void finish(const ByFeature& own) {
+    borrow_staging();
+    if constexpr (kFp8) sums.scale(shared.token_scales.in, own.scales, own.bias);
+    sums.activate(p.activation, p.paired);
+    if (has_token_gate(p)) {
+      sums.join_staged(shared.staged, [&](float sum, float gate, int feature) {
+        return sum * (gate + own.gates[0][feature]);
+      });
+      return_staging();
+      borrow_staging();
+    } else if (p.gate) {
+      sums.gate(own.gates, own.gate_boundary);
     }
+    if (p.residual)
+      sums.join_staged(shared.staged, [](float sum, float residual, int) { return sum + residual; });
+    if (has_fp8_output(p)) {
+      sums.stage_quantized(shared.staged, shared.token_scales.inverse_out);
+    } else {
+      sums.stage(shared.staged);
+    }
+    return_staging();
   }
 
-  __device__ __forceinline__ void finish(const Epilogue& epilogue, const Tile& tile, int thread) const {
-    if constexpr (kFp8) {
-      if (p.out_scales)
-        return finish_quantized<ptx::kWarpgroupSize>(p, tile, shared.staged, shared.token_scales, thread);
-    }
-    epilogue.finish<ptx::kWarpgroupSize, Tiles::kEpilogueRows>(p, tile, shared.staged, thread);
+  __device__ __forceinline__ void borrow_staging() {
+    ptx::wait(lent(me), lent_parity);
+    lent_parity ^= 1;
+  }
+
+  __device__ __forceinline__ void return_staging() const {
+    ptx::fence_for_async_readers();
+    ptx::arrive(returned());
   }
 };
 
@@ -201,18 +291,15 @@ template <class Block>
 __global__ __cluster_dims__(Block::kCluster, 1, 1)
     __launch_bounds__(Block::kThreads, 1) void wgmma_linear(const __grid_constant__ typename Block::Params p,
                                                             const __grid_constant__ TensorMaps maps,
-                                                            const __grid_constant__ Scheduler scheduler,
-                                                            const __grid_constant__ Epilogue epilogue) {
+                                                            const __grid_constant__ Scheduler scheduler) {
   extern __shared__ __align__(1024) char wgmma_memory[];
-  const Block block{p, scheduler, *reinterpret_cast<typename Block::Shared*>(wgmma_memory)};
+  const Block block{p, maps, scheduler, *reinterpret_cast<typename Block::Shared*>(wgmma_memory)};
   const int warp =
       __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);  // tells the compiler that it is uniform
 
   if (threadIdx.x == 0) {
-    ptx::prefetch_map(maps.x);
-    ptx::prefetch_map(maps.weights[0]);
-    block.shared.ring.init(1, 4 * Block::kCluster);
-    ptx::publish_barriers();
+    for (const CUtensorMap* map : {&maps.x, maps.weights, maps.outputs}) ptx::prefetch_map(*map);
+    block.init_barriers();
   }
   __syncthreads();
   ptx::sync_cluster();
@@ -221,12 +308,13 @@ __global__ __cluster_dims__(Block::kCluster, 1, 1)
 
   // No block may leave while another can still write to it.
   if (warp < 4) {
-    ptx::shrink_registers<24>();
-    if (threadIdx.x == 0) block.produce(maps);
+    ptx::shrink_registers<40>();
+    if (threadIdx.x == 0) block.produce();
+    if (warp == 1) block.move();
     ptx::sync_cluster();
   } else {
-    ptx::grow_registers<240>();
-    block.consume(epilogue, warp - 4);
+    ptx::grow_registers<232>();
+    typename Block::Consumer(block, warp / 4 - 1).run();
     ptx::sync_cluster();
   }
 }
@@ -234,20 +322,27 @@ __global__ __cluster_dims__(Block::kCluster, 1, 1)
 template <class T, class Tiles, class P>
 Status launch_wgmma(const P& p, const DeviceFacts& device, Stream stream) {
   using Block = WgmmaLinear<T, Tiles, P>;
-  const auto map = [&](CUtensorMap* to, const Matrix& from, int rows, int box_rows) {
-    return make_tensor_map(to, {from.data, {p.depth, rows, 1, 1}, {from.stride, 0, 0}}, box_rows);
-  };
   TensorMaps maps;
-  Status status = map(&maps.x, p.x, p.tokens, Tiles::kTokens);
-  for (int i = 0; i < p.count && status.ok(); ++i) {
-    status = map(&maps.weights[i], p.projections[i].weight, p.projections[i].features, kHalfFeatures);
+  Status status;
+  const auto map = [&](CUtensorMap* to, const Matrix& from, int rows, int columns, int box_rows) {
+    if (status.ok())
+      status = make_tensor_map(to, {from.data, {columns, rows, 1, 1}, {from.stride, 0, 0}}, box_rows);
+  };
+  map(&maps.x, p.x, p.tokens, p.depth, Tiles::kTokens);
+  for (int i = 0; i < p.count; ++i) {
+    const Projection& each = p.projections[i];
+    const int columns = each.features >> has_fp8_output(p);
+    map(&maps.weights[i], each.weight, each.features, p.depth, kHalfFeatures);
+    if (i < outputs_of(p)) map(&maps.outputs[i], {each.out, columns}, p.tokens, columns, Tiles::kTokens);
   }
+  if (has_token_gate(p)) map(&maps.gate, p.gate, p.tokens, p.projections[0].features, Tiles::kTokens);
+  if (p.residual) map(&maps.residual, p.residual, p.tokens, p.projections[0].features, Tiles::kTokens);
   if (!status.ok()) return status;
 
   const Scheduler scheduler(p, Tiles::kTokens, Tiles::kGroupTiles, Tiles::kCluster);
   const uint32_t clusters = std::min<uint32_t>(scheduler.units(), device.multiprocessors / Tiles::kCluster);
   const LaunchShape shape{dim3(clusters * Tiles::kCluster), dim3(Block::kThreads), Block::kSharedBytes};
-  return launch<wgmma_linear<Block>>(shape, stream, p, maps, scheduler, Epilogue(p));
+  return launch<wgmma_linear<Block>>(shape, stream, p, maps, scheduler);
 }
 
 template <class P>

@@ -37,4 +37,11 @@ __device__ __forceinline__ void store_matrices_transposed(uint32_t row_address, 
                : "memory");
 }
 
+__device__ __forceinline__ void store_matrices_transposed(uint32_t row_address, const uint32_t (&from)[2]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+               :
+               : "r"(row_address), "r"(from[0]), "r"(from[1])
+               : "memory");
+}
+
 }  // namespace ltx::ptx

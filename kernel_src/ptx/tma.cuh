@@ -33,6 +33,12 @@ __device__ __forceinline__ void load_box_for_cluster(uint32_t to, const CUtensor
       : "memory");
 }
 
+__device__ __forceinline__ void prefetch_box_to_l2(const CUtensorMap& map, int4 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+               :
+               : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
+}
+
 // What lies outside the tensor is dropped.
 __device__ __forceinline__ void store_box(const CUtensorMap& map, int4 at, uint32_t from) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"

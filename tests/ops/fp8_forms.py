@@ -73,7 +73,7 @@ class Inputs(NamedTuple):
                 quantize(uneven((each, depth), dtype, device) / depth**0.5),
                 torch.randn(each, device=device).to(dtype),
             )
-            for each in (features, features, features // 3 + 1)
+            for each in (features, features, features // 24 * 8 + 8)
         ]
         shapes = ((batch, 1, features), (features,), (batch, tokens, features))
         extras = tuple(torch.randn(shape, device=device).to(dtype) for shape in shapes)

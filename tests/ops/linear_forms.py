@@ -67,6 +67,18 @@ FORMS = [
         lambda f, x, w, b, g, r: r + g * linear(x, w, b),
     ),
     Form(
+        "gate-sample-table",
+        "BSK NK B1N N",
+        lambda k, x, w, *t: private(k, "linear", x, w, None, 0, *t, None),
+        lambda f, x, w, g, table: (g + table) * linear(x, w),
+    ),
+    Form(
+        "gate-token",
+        "BSK NK BSN",
+        lambda k, x, w, g: k.linear(x, w, gate=g),
+        lambda f, x, w, g: g * linear(x, w),
+    ),
+    Form(
         "gate-token-table",
         "BSK NK N BSN N SN",
         lambda k, x, w, b, *t: private(k, "linear", x, w, b, SILU, *t),

@@ -94,7 +94,10 @@ def test_products(k, fp8_device, form, dtype):
 @given(
     form=st.sampled_from(FORMS[:-1]),
     sizes=st.tuples(
-        st.integers(1, 3), st.integers(1, 200), st.integers(1, 300), st.integers(1, 40).map(lambda n: 16 * n)
+        st.integers(1, 3),
+        st.integers(1, 250),
+        st.integers(1, 40).map(lambda n: 8 * n),
+        st.integers(1, 40).map(lambda n: 16 * n),
     ),
 )
 def test_products_of_any_size(k, fp8_device, form, sizes):

@@ -34,6 +34,20 @@ def test_any_shape_and_layout(k, path, form, sizes, layout):
     form.check(k, form.inputs(sizes, *path, layout))
 
 
+@each_form
+def test_a_few_tokens(k, path, form):
+    for sizes in ((1, 1, 8, 8), (2, 4, 136, 1096), (3, 3, 203, 4104), (16, 1, 40, 2048)):
+        form.check(k, form.inputs(sizes, *path))
+
+
+@pytest.mark.parametrize("tokens", [191, 192, 193, 301])
+def test_a_tile_that_spans_samples_takes_each_one_s_gate(k, path, tokens):
+    form = BY_NAME["gate-sample"]
+    x, weight, bias, gate, residual = form.inputs((3, tokens, 136, 64), *path)
+    for each in (gate, gate[0], gate[0, 0], gate.expand_as(residual), residual[0], gate[..., :1]):
+        form.check(k, [x, weight, bias, each, residual])
+
+
 def test_a_vector_a_transposed_weight_and_many_dimensions(k, path):
     form = BY_NAME["bias"]
     x, weight, bias = form.inputs((6, 20, 48, 64), *path)

@@ -11,16 +11,17 @@ from tools.local import load_kernels
 pytestmark = pytest.mark.gpu
 
 ARCHS = [0, 80, 75, 70]
-NAMES = ["gate-sample", "qkv", "swiglu"]
+NAMES = ["gate-sample", "gate-token-table", "qkv", "swiglu"]
 each_arch = pytest.mark.parametrize("arch", ARCHS)
 each_name = pytest.mark.parametrize("name", NAMES)
 
 
 @each_arch
 @each_name
-def test_graph_replay_and_repeats(k, arch, name):
+@pytest.mark.parametrize("tokens", [5, 200])
+def test_graph_replay_and_repeats(k, arch, name, tokens):
     form = BY_NAME[name]
-    inputs, new_inputs = (form.inputs((2, 150, 328, 392), torch.float16, "cuda") for _ in range(2))
+    inputs, new_inputs = (form.inputs((2, tokens, 328, 392), torch.float16, "cuda") for _ in range(2))
     with k.ops.arch.force(arch):
         assert_replays(lambda *t: form.call(k, *t), inputs, new_inputs)
         assert_repeats(lambda *t: form.call(k, *t), inputs)
@@ -63,9 +64,9 @@ if __name__ == "__main__":
     kernels = load_kernels()
     for forced in ARCHS:
         with kernels.ops.arch.force(forced):
-            for each, features in zip(NAMES, (136, 131, 72), strict=True):
-                BY_NAME[each].call(
-                    kernels, *BY_NAME[each].inputs((2, 70, features, 392), torch.float16, "cuda")
-                )
+            for each, features in zip(NAMES, (136, 136, 131, 72), strict=True):
+                for tokens in (5, 70):
+                    form = BY_NAME[each]
+                    form.call(kernels, *form.inputs((2, tokens, features, 392), torch.float16, "cuda"))
     torch.cuda.synchronize()
     print("workload done")

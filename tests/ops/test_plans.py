@@ -52,10 +52,12 @@ def product_plan(k, arch, tokens, features=2048, depth=2048, dtype=FP16):
 
 @pytest.mark.parametrize("arch", GPUS)
 def test_product_kernels_by_arch_fit_the_shared_memory(k, arch):
-    for tokens in range(1, 9000, 97):
+    for tokens in range(17, 9000, 97):
         kernel, shared_bytes, _ = product_plan(k, arch, tokens)
         assert kernel == (WGMMA if arch == 90 else MMA)
         assert 0 < shared_bytes <= GPUS[arch][0] * 1024
+    assert product_plan(k, arch, 1)[0] == product_plan(k, arch, 16, features=203)[0] == DECODE
+    assert product_plan(k, arch, 512, features=203)[0] == MMA
     assert product_plan(k, arch, 512, depth=769)[0] == PLAIN
     assert product_plan(k, arch, 512, dtype=FP32)[0] == PLAIN
     assert (product_plan(k, arch, 512, dtype=BF16)[0] == PLAIN) == (arch == 75)

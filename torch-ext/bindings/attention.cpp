@@ -84,10 +84,7 @@ std::tuple<Tensor, Tensor> attention(const Tensor& q, const Tensor& k, const Ten
                              describe_heads(device, "v", v, kv_sizes, p.dtype, &p.v)};
   if (mask) p.mask = describe_mask(device, *mask, {batch, heads, queries, keys});
   if (kv_lengths) {
-    device.require_here("kv_lengths", *kv_lengths);
-    require(kv_lengths->scalar_type() == ScalarType::Int && sizes_of(*kv_lengths) == Sizes{batch},
-            "kv_lengths", "must be int32 [B]");
-    p.kv_lengths = static_cast<const int32_t*>(kv_lengths->const_data_ptr());
+    p.kv_lengths = lengths_of(device, *kv_lengths, batch);
     p.kv_lengths_stride = kv_lengths->stride(0);
   }
 

@@ -1,6 +1,6 @@
 #include "bindings/quantize.h"
 
-#include "bindings/row_layout.h"
+#include "bindings/norm_inputs.h"
 #include "rowwise/plan.h"
 
 namespace ltx::bindings {
@@ -24,10 +24,6 @@ QuantizedRows allocate_rows(const Tensor& x, const Sizes& sizes, rowwise::Quanti
   return {values, scales, norms};
 }
 
-struct NormInputs {
-  OptionalTensor residual, weight, scale, scale_table, shift, shift_table;
-};
-
 QuantizedRows run_norm(const char* op, const Tensor& x, const NormInputs& in, double eps,
                        void* sum = nullptr) {
   const DeviceScope device("x", x);
@@ -35,16 +31,7 @@ QuantizedRows run_norm(const char* op, const Tensor& x, const NormInputs& in, do
   if (x.numel() == 0) return quantize(x);
 
   rowwise::QuantizedNormParams p;
-  const RowLayout layout(device, sizes, RowLayout::Width::kLastDimension,
-                         {{"x", x, &p.x},
-                          {"residual", in.residual, &p.residual},
-                          {"scale", in.scale, &p.scale},
-                          {"shift", in.shift, &p.shift}});
-  const Sizes one_row{sizes.back()};
-  describe(device, one_row, {"weight", in.weight, &p.weight});
-  describe(device, one_row, {"scale_table", in.scale_table, &p.scale_table});
-  describe(device, one_row, {"shift_table", in.shift_table, &p.shift_table});
-  p.shape = layout.shape();
+  const RowLayout layout = in.describe_with(device, x, p);
   p.sum = sum;
   p.eps = static_cast<float>(eps);
   if (!rowwise::can_quantize_in_norm(p)) {
@@ -59,14 +46,6 @@ QuantizedRows run_norm(const char* op, const Tensor& x, const NormInputs& in, do
 }
 
 }  // namespace
-
-Tensor allocate_fp8(const Tensor& like, Sizes sizes) {
-  sizes.back() /= 2;
-  StableIValue stack[] = {torch::stable::detail::from(allocate(like, sizes, Dtype::kFloat16)),
-                          torch::stable::detail::from(torch::headeronly::ScalarType::Float8_e4m3fn)};
-  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::view", "dtype", stack, TORCH_ABI_VERSION));
-  return torch::stable::detail::to<Tensor>(stack[0]);
-}
 
 QuantizedRows quantize(const Tensor& x) {
   const DeviceScope device("x", x);
@@ -109,7 +88,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> add_rmsnorm_fp8(const Tensor& x, cons
 
 QuantizedRows adaln_fp8(const Tensor& x, const Tensor& scale, const Tensor& scale_table, const Tensor& shift,
                         const Tensor& shift_table, const OptionalTensor& weight, double eps) {
-  return run_norm("adaln_fp8", x, {{}, weight, scale, scale_table, shift, shift_table}, eps);
+  NormInputs in;
+  in.weight = weight;
+  in.scale = scale, in.scale_table = scale_table;
+  in.shift = shift, in.shift_table = shift_table;
+  return run_norm("adaln_fp8", x, in, eps);
 }
 
 }  // namespace ltx::bindings

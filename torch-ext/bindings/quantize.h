@@ -9,9 +9,6 @@ namespace ltx::bindings {
 
 using QuantizedRows = std::tuple<Tensor, Tensor, Tensor>;
 
-// The last size is even.
-Tensor allocate_fp8(const Tensor& like, Sizes sizes);
-
 QuantizedRows quantize(const Tensor& x);
 QuantizedRows rmsnorm_fp8(const Tensor& x, const OptionalTensor& weight, double eps);
 // The sum comes last.

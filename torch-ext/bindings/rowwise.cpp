@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "bindings/row_layout.h"
+#include "bindings/norm_inputs.h"
 
 namespace ltx::bindings {
 namespace {
@@ -13,10 +13,6 @@ using rowwise::Pairing;
 void require_dtype_of(const Tensor& first, const char* argument, const Tensor& tensor) {
   require(tensor.scalar_type() == first.scalar_type(), argument, "must have the dtype of the first input");
 }
-
-struct NormInputs {
-  OptionalTensor residual, gate, gate_table, weight, bias, scale, scale_table, shift, shift_table;
-};
 
 // Returns the normalised rows, and the sum if there is a residual.
 std::pair<Tensor, OptionalTensor> run_norm(const char* op, const Tensor& x, const NormInputs& in, double eps,
@@ -33,19 +29,7 @@ std::pair<Tensor, OptionalTensor> run_norm(const char* op, const Tensor& x, cons
   if (x.numel() == 0) return {out, sum};
 
   rowwise::NormParams p;
-  const RowLayout layout(device, sizes, RowLayout::Width::kLastDimension,
-                         {{"x", x, &p.x},
-                          {"residual", in.residual, &p.residual},
-                          {"gate", in.gate, &p.gate},
-                          {"scale", in.scale, &p.scale},
-                          {"shift", in.shift, &p.shift}});
-  const Sizes one_row{sizes.back()};
-  describe(device, one_row, {"weight", in.weight, &p.weight});
-  describe(device, one_row, {"bias", in.bias, &p.bias});
-  describe(device, one_row, {"gate_table", in.gate_table, &p.gate_table});
-  describe(device, one_row, {"scale_table", in.scale_table, &p.scale_table});
-  describe(device, one_row, {"shift_table", in.shift_table, &p.shift_table});
-  p.shape = layout.shape();
+  const RowLayout layout = in.describe_with(device, x, p);
   p.sum = sum ? sum->mutable_data_ptr() : nullptr;
   p.out = out.mutable_data_ptr();
   p.eps = static_cast<float>(eps);

@@ -81,6 +81,14 @@ Tensor allocate(const Tensor& like, const Sizes& sizes, std::optional<Dtype> dty
   return Tensor(handle);
 }
 
+Tensor allocate_fp8(const Tensor& like, Sizes sizes) {
+  sizes.back() /= 2;
+  StableIValue stack[] = {torch::stable::detail::from(allocate(like, sizes, Dtype::kFloat16)),
+                          torch::stable::detail::from(torch::headeronly::ScalarType::Float8_e4m3fn)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::view", "dtype", stack, TORCH_ABI_VERSION));
+  return torch::stable::detail::to<Tensor>(stack[0]);
+}
+
 Tensor contiguous_copy(const char* argument, const Tensor& tensor, const Sizes& sizes) {
   Tensor copy = allocate(tensor, sizes, dtype_of(argument, tensor));
   return torch::stable::copy_(copy, tensor);
@@ -105,6 +113,13 @@ Stream DeviceScope::stream() const {
   Stream stream = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(index_, &stream));
   return stream;
+}
+
+const int32_t* lengths_of(const DeviceScope& device, const Tensor& lengths, int64_t batch) {
+  device.require_here("kv_lengths", lengths);
+  require(lengths.scalar_type() == torch::headeronly::ScalarType::Int && sizes_of(lengths) == Sizes{batch},
+          "kv_lengths", "must be int32 [B]");
+  return static_cast<const int32_t*>(lengths.const_data_ptr());
 }
 
 }  // namespace ltx::bindings

@@ -36,6 +36,9 @@ Sizes broadcast_strides(const char* argument, const Tensor& tensor, const Sizes&
 // A contiguous tensor on the device of `like`, and of its dtype unless one is given.
 Tensor allocate(const Tensor& like, const Sizes& sizes, std::optional<Dtype> dtype = std::nullopt);
 
+// Of e4m3 values. The last size is even.
+Tensor allocate_fp8(const Tensor& like, Sizes sizes);
+
 // `tensor` broadcast to `sizes`, in new memory.
 Tensor contiguous_copy(const char* argument, const Tensor& tensor, const Sizes& sizes);
 
@@ -53,5 +56,8 @@ class DeviceScope {
   int32_t index_;
   torch::stable::accelerator::DeviceGuard guard_;
 };
+
+// The data of the argument `kv_lengths`.
+const int32_t* lengths_of(const DeviceScope& device, const Tensor& lengths, int64_t batch);
 
 }  // namespace ltx::bindings

@@ -1,8 +1,4 @@
-"""Llama, Mistral, Qwen2 and Qwen3, as in transformers.
-
-In 16 bits the output and down projections stay PyTorch's: they have nothing to fuse that cuBLAS cannot,
-and in a whole model it is faster on them.
-"""
+"""Llama, Mistral, Qwen2 and Qwen3, as in transformers."""
 
 from __future__ import annotations
 
@@ -80,9 +76,9 @@ class Mlp(Patch):
         """`residual + mlp(x)`. The caller gives up `residual`, so the product may accumulate into it."""
         down = self.module.down_proj
         gated = self._gated(x)
-        if self.fp8 and takes_fp8(gated, down):
-            total = project_onto(residual, down, gated, True)
-            return residual + call_or_quantize(down, gated, True) if total is None else total
+        total = project_onto(residual, down, gated, self.fp8)
+        if total is not None:
+            return total
         if (
             is_plain_linear(down, gated)
             and down.bias is None
@@ -91,7 +87,7 @@ class Mlp(Patch):
         ):
             residual.view(-1, residual.shape[-1]).addmm_(gated.reshape(-1, gated.shape[-1]), down.weight.t())
             return residual
-        return residual + down(gated)
+        return residual + call_or_quantize(down, gated, self.fp8)
 
     def _has_stock_silu(self) -> bool:
         return type(self.module.act_fn) is self.silu_class and runs_stock(self.module.act_fn)
@@ -134,6 +130,17 @@ class Attention(_TakesCache):
     ) -> tuple[Tensor, Tensor | None]:
         if args or self.other_cache_name in kwargs or len(hidden_states.shape) != 3:
             return self.stock(hidden_states, position_embeddings, attention_mask, *args, **kwargs)
+        attended, weights = self.heads(hidden_states, position_embeddings, attention_mask, **kwargs)
+        return call_or_quantize(self.module.o_proj, attended, self.fp8), weights
+
+    def heads(
+        self,
+        hidden_states: Tensor | Quantized,
+        position_embeddings: Any,
+        attention_mask: Tensor | None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        """All but the output projection."""
         attn = self.module
         cache = kwargs.pop(self.cache_name, None)
         heads = (*hidden_states.shape[:2], -1, attn.head_dim)
@@ -146,7 +153,7 @@ class Attention(_TakesCache):
             key, value = cache.update(key, value, attn.layer_idx, **extras)
 
         attended, weights = self._attend(query, key, value, attention_mask, kwargs)
-        return call_or_quantize(attn.o_proj, attended.reshape(*heads[:2], -1).contiguous(), self.fp8), weights
+        return attended.reshape(*heads[:2], -1).contiguous(), weights
 
     def takes_quantized(self, x: Tensor) -> bool:
         attn = self.module
@@ -249,29 +256,44 @@ class DecoderLayer(_TakesCache):
             "use_cache": False,
             "position_embeddings": None,
         }
-        branch = layer.self_attn(hidden_states=self._input_norm(hidden_states), **{**defaults, **kwargs})[0]
-
+        kwargs = {**defaults, **kwargs}
+        x = self._norm_for(layer.self_attn, layer.input_layernorm, hidden_states)
+        patch = bare_patch(layer.self_attn, Attention)
         norm = fusable_rmsnorm(layer.post_attention_layernorm, hidden_states)
-        widens = torch.promote_types(hidden_states.dtype, branch.dtype) != hidden_states.dtype
-        if norm is None or widens or not are_beside(hidden_states, branch):
-            total = hidden_states + branch
-            return total + layer.mlp(layer.post_attention_layernorm(total))
-        branch = branch.to(hidden_states.dtype)
-        if self.fp8 and takes_quantized(layer.mlp, hidden_states):
-            *rows, total = add_rmsnorm_fp8(branch, hidden_states, norm.weight, norm.eps)
-            branch = Quantized(total.dtype, *rows)
+        if patch is None or len(x.shape) != 3:
+            x = layer.self_attn(hidden_states=x, **kwargs)[0]
         else:
-            branch, total = add_rmsnorm(branch, hidden_states, norm.weight, norm.eps)
-        mlp = bare_patch(layer.mlp, Mlp)
-        return total + layer.mlp(branch) if mlp is None else mlp.add_to(total, branch)
+            x, output = patch.heads(x, **kwargs)[0], layer.self_attn.o_proj
+            total = None if norm is None else project_onto(hidden_states, output, x, self.fp8)
+            if total is not None:
+                x = self._norm_for(layer.mlp, layer.post_attention_layernorm, total)
+                return self._add_mlp(total, x)
+            x = call_or_quantize(output, x, self.fp8)
 
-    def _input_norm(self, x: Tensor) -> Tensor | Quantized:
-        layer = self.module
-        if self.fp8 and takes_quantized(layer.self_attn, x):
-            norm = fusable_rmsnorm(layer.input_layernorm, x)
+        widens = torch.promote_types(hidden_states.dtype, x.dtype) != hidden_states.dtype
+        if norm is None or widens or not are_beside(hidden_states, x):
+            total = hidden_states + x
+            return total + layer.mlp(layer.post_attention_layernorm(total))
+        x = x.to(hidden_states.dtype)
+        if self.fp8 and takes_quantized(layer.mlp, hidden_states):
+            *rows, total = add_rmsnorm_fp8(x, hidden_states, norm.weight, norm.eps)
+            x = Quantized(total.dtype, *rows)
+        else:
+            x, total = add_rmsnorm(x, hidden_states, norm.weight, norm.eps)
+        return self._add_mlp(total, x)
+
+    def _norm_for(self, reader: nn.Module, module: nn.Module, x: Tensor) -> Any:
+        """`module(x)`, in FP8 if `reader` takes that."""
+        if self.fp8 and takes_quantized(reader, x):
+            norm = fusable_rmsnorm(module, x)
             if norm is not None:
                 return Quantized(x.dtype, *rmsnorm_fp8(x, norm.weight, norm.eps))
-        return layer.input_layernorm(x)
+        return module(x)
+
+    def _add_mlp(self, total: Tensor, x: Tensor | Quantized) -> Tensor:
+        """Nothing else has seen `total`."""
+        patch = bare_patch(self.module.mlp, Mlp)
+        return total + self.module.mlp(x) if patch is None else patch.add_to(total, x)
 
 
 def _family(**attentions: type[Patch]) -> Family:

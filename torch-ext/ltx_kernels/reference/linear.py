@@ -18,7 +18,7 @@ def activate(values: Tensor, activation: int) -> Tensor:
 
 
 def _project(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int = NO_ACTIVATION) -> Tensor:
-    """In fp32. The product is rounded to x's dtype before the activation, as in the kernels."""
+    """In fp32. The product is rounded to x's dtype before the activation, as in PyTorch."""
     dtype = x.dtype if x.is_cuda else torch.float32  # a GPU only comes here for gradients
     with torch.autocast(x.device.type, enabled=False):
         product = functional.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))

@@ -1,0 +1,136 @@
+#include "bindings/product.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "bindings/row_layout.h"
+
+namespace ltx::bindings {
+namespace {
+
+constexpr int64_t kMaxCount = 1 << 30;  // leaves the kernels' 32-bit sums room
+
+bool is_aligned(const void* data, int64_t row_bytes) {
+  return (reinterpret_cast<uintptr_t>(data) | row_bytes) % kVectorBytes == 0;
+}
+
+}  // namespace
+
+Product::Product(const Tensor& x, int64_t activation, std::optional<Dtype> fp8_output)
+    : device_("x", x), x_(x), sizes_(sizes_of(x)), fp8_(fp8_output) {
+  require(!sizes_.empty(), "x", "must have at least one dimension");
+  require(activation >= 0 && activation <= static_cast<int>(gemm::Activation::kSilu), "activation",
+          "is unknown");
+  int64_t tokens = 1;
+  for (size_t dim = 0; dim + 1 < sizes_.size(); ++dim) tokens *= sizes_[dim];
+  require(tokens <= kMaxCount && sizes_.back() <= kMaxCount, "x", "must have at most 2^30 rows and columns");
+  require(!fp8_ || (sizes_.back() > 0 && sizes_.back() % 16 == 0), "x", "must end in a multiple of 16");
+  p_.tokens = tokens;
+  p_.depth = sizes_.back() >> fp8_;
+  p_.dtype = fp8_ ? *fp8_output : dtype_of("x", x);
+  p_.activation = static_cast<gemm::Activation>(activation);
+  p_.count = 0;
+  p_.x = factor_of("x", x);
+}
+
+Tensor Product::project(const Layer& layer) {
+  gemm::Projection& projection = add(layer);
+  Tensor out = allocate(x_, sizes_, p_.dtype);
+  projection.out = out.mutable_data_ptr();
+  return out;
+}
+
+void Product::multiply_by(const Layer& layer) {
+  require(add(layer).features == p_.projections[0].features, layer.weight_name,
+          "must have the shape of gate_weight");
+  p_.paired = true;
+}
+
+void Product::gate_and_add(const OptionalTensor& gate, const OptionalTensor& table,
+                           const OptionalTensor& residual) {
+  if (!has_work()) return;
+  if (residual) p_.residual = matrix_of("residual", *residual, sizes_);
+  if (!gate) return;
+  if (table) p_.gate_table = matrix_of("gate_table", *table, {sizes_.back()});
+
+  // The innermost dimensions of tokens that the gate broadcasts over share its rows.
+  Sizes rows = sizes_;
+  int64_t sharing = 1;
+  for (int64_t back = 2; back <= static_cast<int64_t>(rows.size()); ++back) {
+    if (back <= gate->dim() && gate->size(gate->dim() - back) != 1) break;
+    sharing *= std::exchange(rows[rows.size() - back], 1);
+  }
+  const bool shares = sharing >= std::min(gemm::kMinTokensPerGate, p_.tokens);
+  p_.gate = matrix_of("gate", *gate, shares ? rows : sizes_);
+  p_.tokens_per_gate = shares ? sharing : 1;
+}
+
+void Product::run(int64_t arch) {
+  if (!has_work()) return;
+  const DeviceFacts facts = device_.facts(arch);
+  check("linear", gemm::linear(p_, gemm::make_plan(p_, facts), facts, device_.stream()));
+}
+
+gemm::Projection& Product::add(const Layer& layer) {
+  const auto& [weight_name, weight, bias_name, bias] = layer;
+  require(weight.dim() == 2 && weight.size(1) == p_.depth << fp8_ && weight.size(0) <= kMaxCount / 4,
+          weight_name, "must be [N, K], with x's K");
+  gemm::Projection& projection = p_.projections[p_.count++];
+  sizes_.back() = projection.features = weight.size(0);
+  projection.weight = factor_of(weight_name, weight);
+  if (!bias) return projection;
+  require_like_output(bias_name, *bias);
+  require(bias->dim() == 1 && bias->size(0) == projection.features, bias_name, "must be [N]");
+  projection.bias =
+      bias->is_contiguous() ? bias->const_data_ptr() : copy_of(bias_name, *bias, sizes_of(*bias));
+  return projection;
+}
+
+bool Product::has_work() const {
+  int64_t features = 0;
+  for (int i = 0; i < p_.count; ++i) features += p_.projections[i].features;
+  if (p_.tokens == 0 || features == 0) return false;
+  require(p_.tokens * features <= kMaxCount << 10, "x", "gives an output of more than 2^40 elements");
+  for (int i = 0; i < p_.count; ++i)
+    require(p_.projections[i].features > 0, "weight", "must have rows if the others do");
+  return true;
+}
+
+void Product::require_like_output(const char* name, const Tensor& tensor) const {
+  device_.require_here(name, tensor);
+  require(dtype_of(name, tensor) == p_.dtype, name,
+          fp8_ ? "must have the dtype of the output" : "must have the dtype of x");
+}
+
+gemm::Matrix Product::matrix_of(const char* name, const Tensor& tensor, const Sizes& sizes) {
+  require_like_output(name, tensor);
+  if (std::count(sizes.begin(), sizes.end(), 0) > 0) return {};
+  rowwise::Operand rows;
+  const RowLayout layout(device_, sizes, RowLayout::Width::kLastDimension, {{name, tensor, &rows}});
+  const int64_t row_bytes = rows.row_strides[rowwise::kRowDims - 1], count = layout.shape().rows();
+  const int64_t width = sizes.back();
+  const bool is_matrix = rows.data == tensor.const_data_ptr() &&
+                         layout.shape().sizes[rowwise::kRowDims - 1] == count &&
+                         (rows.column_stride == size_of(p_.dtype) || width == 1);
+  const bool fits_tensor_map = is_aligned(rows.data, row_bytes) && (row_bytes > 0 || count == 1);
+  const bool copy_would_fit = width % vector_lanes(p_.dtype) == 0;
+  if (is_matrix && (fits_tensor_map || !copy_would_fit)) return {rows.data, row_bytes / size_of(p_.dtype)};
+  return {copy_of(name, tensor, sizes), width};
+}
+
+// e4m3 tensors come from our own ops, so none needs a copy.
+gemm::Matrix Product::factor_of(const char* name, const Tensor& tensor) {
+  if (!fp8_) return matrix_of(name, tensor, sizes_of(tensor));
+  device_.require_here(name, tensor);
+  require(tensor.scalar_type() == torch::headeronly::ScalarType::Float8_e4m3fn, name,
+          "must be float8_e4m3fn");
+  require(tensor.is_contiguous() && is_aligned(tensor.const_data_ptr(), 0), name,
+          "must be contiguous and aligned to 16 bytes");
+  return {tensor.const_data_ptr(), p_.depth};
+}
+
+const void* Product::copy_of(const char* name, const Tensor& tensor, const Sizes& sizes) {
+  return copies_.emplace_back(contiguous_copy(name, tensor, sizes)).const_data_ptr();
+}
+
+}  // namespace ltx::bindings

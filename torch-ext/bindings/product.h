@@ -1,0 +1,49 @@
+#pragma once
+
+#include "bindings/tensor.h"
+#include "gemm/api.h"
+
+namespace ltx::bindings {
+
+// A linear layer among an op's arguments.
+struct Layer {
+  const char* weight_name;
+  const Tensor& weight;
+  const char* bias_name;
+  const OptionalTensor& bias;
+};
+
+// Gathers a launch, and keeps alive the copies made of inputs that the kernels cannot read in place.
+class Product {
+ public:
+  // x and the weights are e4m3 if `fp8_output`, the dtype of all else, is given.
+  Product(const Tensor& x, int64_t activation, std::optional<Dtype> fp8_output = std::nullopt);
+
+  // Returns the projection's output.
+  Tensor project(const Layer& layer);
+  void multiply_by(const Layer& layer);
+  void gate_and_add(const OptionalTensor& gate, const OptionalTensor& table, const OptionalTensor& residual);
+  void run(int64_t arch);
+
+ protected:
+  gemm::Projection& add(const Layer& layer);
+  // False if the outputs are empty.
+  bool has_work() const;
+  void require_like_output(const char* name, const Tensor& tensor) const;
+  // `tensor` broadcast to `sizes`, in rows that are aligned if their width allows.
+  gemm::Matrix matrix_of(const char* name, const Tensor& tensor, const Sizes& sizes);
+
+  const DeviceScope device_;
+  const Tensor& x_;
+  Sizes sizes_;  // of x, then of the latest output
+  gemm::StepParams p_;
+
+ private:
+  gemm::Matrix factor_of(const char* name, const Tensor& tensor);
+  const void* copy_of(const char* name, const Tensor& tensor, const Sizes& sizes);
+
+  const bool fp8_;
+  std::vector<Tensor> copies_;
+};
+
+}  // namespace ltx::bindings
