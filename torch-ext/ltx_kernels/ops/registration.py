@@ -44,8 +44,10 @@ def register(
     if not HAS_CUDA_KERNELS:
         torch.library.impl(name, "CUDA", _refuse_cuda)
     torch.library.register_fake(name, fake)
-    torch.library.register_autograd(name, backward, setup_context=_save_inputs)
     op = getattr(ops, reference.__name__).default
+    if op._schema.is_mutable:  # PyTorch takes no backward for such an op, not even one that raises
+        return _refusing_gradients(op, reference.__name__)
+    torch.library.register_autograd(name, backward, setup_context=_save_inputs)
 
     def call(*args: object) -> Any:
         if is_forward_mode():  # PyTorch would drop the tangents without a word
@@ -54,6 +56,17 @@ def register(
             return op(*args)
         with torch._C._AutoDispatchBelowAutograd():  # spares a round trip through Python
             return op(*args)
+
+    return call
+
+
+def _refusing_gradients(op: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def call(*args: object) -> Any:
+        if is_forward_mode() or (
+            torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in args)
+        ):
+            raise NotImplementedError(f"{name} has no gradient")
+        return op(*args)
 
     return call
 

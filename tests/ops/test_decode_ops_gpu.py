@@ -1,0 +1,75 @@
+"""What only a GPU can get wrong in the decoding ops. Run as a module, this is the sanitizers' workload."""
+
+import pytest
+import torch
+
+from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean
+from tests.ops.test_decode_ops import CAPACITY, OPS, check_glu, check_qkv, glu_arguments, qkv_arguments
+from tools.local import load_kernels
+
+pytestmark = pytest.mark.gpu
+
+
+def cases(batch):
+    yield "norm_linear_glu", glu_arguments(torch.float16, "cuda", (batch,), 136, 584)
+    for size, normed in ((80, False), (128, True)):
+        yield "norm_qkv_append", qkv_arguments(torch.float16, "cuda", batch, 4, 2, size, 584, normed=normed)
+
+
+def tensors_of(arguments):
+    return {name: each for name, each in arguments.items() if torch.is_tensor(each)}
+
+
+def on_tensors(k, name, arguments):
+    """The op as a function of its tensors alone, which returns all that it writes."""
+
+    def call(*tensors):
+        given = {**arguments, **dict(zip(tensors_of(arguments), tensors, strict=True))}
+        result = getattr(k.ops.decode, name)(*given.values())
+        return (result, *(given[cache].clone() for cache in ("keys", "values") if cache in given))
+
+    return call
+
+
+@pytest.mark.parametrize("batch", [1, 9])
+def test_graph_replay_and_repeats(k, batch):
+    for (name, arguments), (_, new_arguments) in zip(cases(batch), cases(batch), strict=True):
+        if "kv_lengths" in new_arguments:
+            new_arguments["kv_lengths"] = CAPACITY + 1 - arguments["kv_lengths"]
+        call, inputs = on_tensors(k, name, arguments), list(tensors_of(arguments).values())
+        assert_replays(call, inputs, list(tensors_of(new_arguments).values()))
+        assert_repeats(call, inputs)
+
+
+@pytest.mark.parametrize(("name", "weight"), [("norm_linear_glu", "up_weight"), ("norm_qkv_append", "k_weight")])
+def test_what_only_the_kernels_refuse(k, name, weight):
+    op, a = getattr(k.ops.decode, name), OPS[name](torch.float16, "cuda")
+    misaligned = torch.cat([a[weight].new_zeros(1), a[weight].flatten()])[1:].view_as(a[weight])
+    for spoiled in (misaligned, a[weight].T.contiguous().T, a[weight].cpu()):
+        with pytest.raises(ValueError, match=f"^{weight} "):
+            op(*{**a, weight: spoiled}.values())
+    with pytest.raises(ValueError, match=r"^x "):
+        op(*OPS[name](torch.float32, "cuda").values())
+
+
+def test_a_gpu_that_is_not_current(k):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    check_glu(k, glu_arguments(torch.float16, "cuda:1"))
+    check_qkv(k, qkv_arguments(torch.float16, "cuda:1"))
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_sanitizer(tool):
+    assert_sanitizer_clean(tool, "tests.ops.test_decode_ops_gpu")
+
+
+if __name__ == "__main__":
+    kernels = load_kernels()
+    for rows in (1, 9):
+        for op_name, op_arguments in cases(rows):
+            if rows > 1 and "kv_lengths" in op_arguments:
+                op_arguments["kv_lengths"][0], op_arguments["kv_lengths"][-1] = 0, CAPACITY + 1
+            getattr(kernels.ops.decode, op_name)(*op_arguments.values())
+    torch.cuda.synchronize()
+    print("workload done")
