@@ -7,7 +7,12 @@ from torch.nn import functional
 from tests.accuracy import assert_accurate, poison_next_outputs
 
 EPS, HEAD_EPS, CAPACITY = 1e-5, 1e-3, 12
-ACTIVATIONS = (lambda x: x, functional.gelu, lambda x: functional.gelu(x, approximate="tanh"), functional.silu)
+ACTIVATIONS = (
+    lambda x: x,
+    functional.gelu,
+    lambda x: functional.gelu(x, approximate="tanh"),
+    functional.silu,
+)
 SILU = 3
 each_dtype = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 

@@ -41,7 +41,9 @@ def test_graph_replay_and_repeats(k, batch):
         assert_repeats(call, inputs)
 
 
-@pytest.mark.parametrize(("name", "weight"), [("norm_linear_glu", "up_weight"), ("norm_qkv_append", "k_weight")])
+@pytest.mark.parametrize(
+    ("name", "weight"), [("norm_linear_glu", "up_weight"), ("norm_qkv_append", "k_weight")]
+)
 def test_what_only_the_kernels_refuse(k, name, weight):
     op, a = getattr(k.ops.decode, name), OPS[name](torch.float16, "cuda")
     misaligned = torch.cat([a[weight].new_zeros(1), a[weight].flatten()])[1:].view_as(a[weight])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from ..ops.norms import rmsnorm
-from . import choice, forwards, fp8_weights, llama, ltx_video
+from . import choice, forwards, fp8_weights, generation, llama, ltx_video
 from .family import Family
 from .forwards import Patch
 from .report import Entry, Report
@@ -155,17 +156,23 @@ def patch(target: object, *, fp8: bool = False, strict: bool = False, paths: obj
     elif no_fp8:
         warnings.warn(f"FP8 is skipped: {no_fp8}", stacklevel=2)
 
+    models = generation.language_models(_roots(target)) if patched else {}
+    new_models = [model for model in models.values() if not generation.is_installed(model)]
     try:
         for new in patches:
             forwards.install(new)
+        outlooks = tuple(generation.install(name, model) for name, model in models.items())
     except BaseException:
+        generation.remove(new_models)
         forwards.remove([new.module for new in patches])
         raise
     _set_fp8(target, found, fp8)
-    return report
+    return dataclasses.replace(report, generation=outlooks)
 
 
 def unpatch(target: object) -> None:
     """Undoes `patch`. Hooks added before or after it stay."""
-    forwards.remove([module for root in _roots(target).values() for module in root.modules()])
+    modules = [module for root in _roots(target).values() for module in root.modules()]
+    generation.remove(modules)
+    forwards.remove(modules)
     fp8_weights.stop_keeping(target)

@@ -53,9 +53,13 @@ def needs_gradients(*tensors: Tensor | None) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """PyTorch's own hooks, or anything else that `module(...)` runs around `module.forward`."""
+    return bool(module._forward_hooks) or has_other_hooks(module)
+
+
+def has_other_hooks(module: nn.Module) -> bool:
+    """As `has_hooks`, leaving out the module's own forward hooks."""
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
+        module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or module._compiled_call_impl is not None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -13,12 +13,33 @@ class Entry(NamedTuple):
     detail: str  # what the patch does, or why there is none
 
 
+@dataclass
+class Generation:
+    """How a model's latest `generate()` call decoded; before the first, what `patch` foresaw."""
+
+    name: str  # the model's path in the target
+    reason: str | None = None  # why steps took the ordinary path
+    fused_steps: int | None = None  # steps on the fast path; None before the first call
+    replayed_steps: int = 0  # those of them that were one CUDA graph
+
+    def __str__(self) -> str:
+        call = f"{self.name}.generate()".lstrip(".")
+        ordinary = f"the ordinary path: {self.reason}"
+        if self.fused_steps is None:
+            return f"{call} will take {ordinary if self.reason else 'the fast path'}."
+        if self.reason and not self.fused_steps:
+            return f"The latest {call} took {ordinary}."
+        fast = f"the fast path for {self.fused_steps} steps, {self.replayed_steps} of them as a CUDA graph"
+        return f"The latest {call} took {fast}" + (f", then {ordinary}." if self.reason else ".")
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     backend: str  # "cuda" or "cpu": where the patched modules were when `patch` ran
     note: str
     patched: tuple[Entry, ...]
     skipped: tuple[Entry, ...]
+    generation: tuple[Generation, ...] = field(default=(), compare=False)  # each call updates its model's
 
     def __repr__(self) -> str:
         rows = [("module", "count", "state", "detail")]
@@ -32,4 +53,4 @@ class Report:
         headline = (
             f"ltx-kernels: {len(self.patched)} modules patched, {len(self.skipped)} skipped.\n{self.note}"
         )
-        return "\n".join([headline, *table] if len(rows) > 1 else [headline])
+        return "\n".join([headline, *(table if len(rows) > 1 else ()), *map(str, self.generation)])

@@ -1,0 +1,100 @@
+"""The decoding steps of one `generate()` call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...reference.decode import MAX_ROWS
+from ..report import Generation
+from . import cache as caches
+from . import graphs, rotations
+from .coverage import NotCovered, require
+from .shelf import Shelf
+from .step import Plan, Step, capacity_for
+from .watch import Watch
+from .weights import Weights
+
+
+class Decoder:
+    def __init__(self, model: Any, cache: Any, batch: int, shelf: Shelf, outcome: Generation) -> None:
+        require(0 < batch <= MAX_ROWS, f"the batch is {batch}, and its kernels take 1 to {MAX_ROWS}")
+        self._weights = Weights(model)
+        self._watch, self._fingerprint = Watch(self._weights), self._weights.fingerprint()
+        self._device = self._weights.embedding.device
+        self._has_fixed_rope = rotations.is_fixed(self._weights.rotary)
+        self._cache, self._shelf, self._outcome = cache, shelf, outcome
+        self._tenancy: caches.Tenancy | None = None
+        self._recorder, self._step = shelf.take()
+
+    def decode(self, input_ids: Tensor, arguments: Mapping[str, Any]) -> Tensor:
+        """The logits after the last of `input_ids`. If it raises `NotCovered`, the cache is as it was."""
+        if self._tenancy is not None and self._tenancy.is_full():
+            self._tenancy = self._step = None  # the cache's views keep each buffer until it has been copied
+        if self._tenancy is None or self._step is None:
+            self._tenancy, self._step = self._move_in(len(input_ids), arguments)
+        step, tenancy = self._step, self._tenancy
+        if not self._has_fixed_rope:
+            rotations.fill(step.rotations[tenancy.end, None], self._weights.rotary, arguments["position_ids"])
+        step.tokens.copy_(input_ids.select(1, -1))
+        is_replayed = self._has_graph(step)
+        logits = step.graph.replay() if is_replayed else step.launch(self._weights)
+
+        # The GPU is busy now, so the rest is free. A step that should not have run did no harm: it read
+        # weights that are held here, and wrote to a slot that the cache does not show yet.
+        require(not self._watch.sees_change(), "the model changed during the call")
+        require(not tenancy.is_disturbed(), "the cache changed during the call")
+        tenancy.admit_token()
+        step.is_warm = True
+        self._outcome.fused_steps = (self._outcome.fused_steps or 0) + 1
+        self._outcome.replayed_steps += is_replayed
+        return logits
+
+    def close(self, keep_step: bool) -> None:
+        """A step may be kept only if nobody can reach the cache, whose tensors are views of its buffers."""
+        step, self._step, self._tenancy = self._step, None, None
+        self._shelf.put(self._recorder, step if keep_step else None, self._weights.parameters)
+
+    def _has_graph(self, step: Step) -> bool:
+        if not graphs.can_replay(self._device):
+            return False
+        # One step runs directly first, so that kernels load, and errors surface, outside a recording.
+        if step.graph is None and step.is_warm:
+            step.graph = self._recorder.record(functools.partial(step.launch, self._weights), self._device)
+        return step.graph is not None
+
+    def _move_in(self, batch: int, arguments: Mapping[str, Any]) -> tuple[caches.Tenancy, Step]:
+        """At the first step, and whenever the buffers are full."""
+        caches.check(self._cache, self._weights, batch)
+        held, mask = caches.tokens_held(self._cache), arguments.get("attention_mask")
+        if mask is not None:
+            shape = (batch, self._cache.get_seq_length() + 1)
+            require(mask.shape == shape, "attention_mask does not cover the cache and the new token")
+            mask = None if mask.all() else mask[:, -held - 1 :]
+        plan = Plan(
+            self._fingerprint,
+            batch,
+            capacity_for(held),
+            mask is not None,
+            graphs.current_stream(self._device),
+        )
+        if self._step is not None and self._step.plan != plan:
+            self._step = None  # before its successor takes memory
+        try:
+            # Buffers made in inference mode could not be written by a later call outside it.
+            with torch.inference_mode(False), torch.no_grad():
+                step = self._step or Step(plan, self._weights)
+                tenancy = caches.Tenancy(self._cache, step.caches, plan.capacity)
+        except torch.OutOfMemoryError:
+            raise NotCovered("there is no memory for a cache with room ahead") from None
+        step.length.fill_(held)
+        if step.mask is not None and mask is not None:
+            step.mask.fill_(True)
+            step.mask[:, 0, 0, : held + 1].copy_(mask)
+        if self._has_fixed_rope:
+            rotations.fill(step.rotations[held:], self._weights.rotary, arguments["position_ids"])
+        return tenancy, step

@@ -1,0 +1,39 @@
+"""What a model keeps from one call for the next. Whoever takes it has it alone."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .graphs import Recorder
+from .step import Step
+
+MAX_KEPT_BYTES = 2**30
+
+
+class Shelf:
+    def __init__(self) -> None:
+        # A deque's append and pop are atomic. A lock could deadlock with the weak references' callback.
+        self._kept: deque[tuple[Recorder, Step | None, object]] = deque(maxlen=1)
+
+    def take(self) -> tuple[Recorder, Step | None]:
+        try:
+            return self._kept.pop()[:2]
+        except IndexError:
+            return Recorder(), None
+
+    def put(self, recorder: Recorder, step: Step | None = None, parameters: Sequence[Tensor] = ()) -> None:
+        """The step goes as soon as the memory of one of `parameters` does."""
+        if step is None or step.cache_bytes() > MAX_KEPT_BYTES:
+            step, parameters = None, ()
+        alarms = [weakref.ref(each.untyped_storage(), self._drop_step) for each in parameters]
+        self._kept.append((recorder, step, alarms))
+
+    def clear(self) -> None:
+        self._kept.clear()
+
+    def _drop_step(self, _: object) -> None:
+        self.put(self.take()[0])

@@ -1,0 +1,72 @@
+"""One decoding step, on buffers whose addresses a graph can record."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...ops.decode import norm_linear_glu, norm_qkv_append
+from ...ops.unchecked import attention, linear, rmsnorm
+from ...reference.linear import NO_ACTIVATION, SILU
+from .weights import Linear, Weights
+
+CAPACITY_STEP = 256
+
+
+def capacity_for(tokens: int) -> int:
+    """Room for a quarter more, so that a long text is moved and recorded anew only a few times."""
+    wanted = tokens + max(CAPACITY_STEP, tokens // 4)
+    return -(-wanted // CAPACITY_STEP) * CAPACITY_STEP
+
+
+class Plan(NamedTuple):
+    """Two steps with equal plans are the same launches."""
+
+    weights: object  # their fingerprint
+    batch: int
+    capacity: int
+    is_padded: bool
+    stream: object
+
+
+def _project(x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
+    return linear(x, *layer, NO_ACTIVATION, None, None, residual, 0)
+
+
+class Step:
+    """It holds no weights, so one that waits for the next call keeps none alive."""
+
+    def __init__(self, plan: Plan, weights: Weights) -> None:
+        new = weights.embedding.new_zeros
+        self.plan = plan
+        self.tokens = new(plan.batch, dtype=torch.int64)
+        self.length = new(1, dtype=torch.int32)  # of the cache; the step adds one
+        self.mask = new((plan.batch, 1, 1, plan.capacity), dtype=torch.bool) if plan.is_padded else None
+        self.rotations = new((plan.capacity, 2, plan.batch, weights.head_size))  # cos and sin, by slot
+        self.caches: list[Tensor] = []  # the first tenancy fills it
+        self.is_warm = False
+        self.graph: Any = None
+
+    def cache_bytes(self) -> int:
+        return sum(each.nbytes for each in self.caches)
+
+    def launch(self, weights: Weights) -> Tensor:
+        """From `tokens` to logits, `[B, 1, vocabulary]`."""
+        cos, sin = self.rotations.index_select(0, self.length)[0].unbind()
+        lengths = self.length.add_(1).expand(self.plan.batch)
+        x = weights.embedding.index_select(0, self.tokens)
+        for layer, cache in zip(weights.layers, self.caches):
+            keys, values = cache.transpose(2, 3).unbind()
+            projections = (*layer.q, *layer.k, *layer.v)
+            head_norms = (layer.q_norm.weight, *layer.k_norm)
+            q = norm_qkv_append(
+                x, *layer.input_norm, *projections, *head_norms, cos, sin, keys, values, lengths
+            )
+            heads, _ = attention(
+                q, keys, values, self.mask, lengths, layer.scale, True, layer.window, False, 0
+            )
+            x = _project(heads.flatten(1), layer.out, x)
+            x = _project(norm_linear_glu(x, *layer.mlp_norm, *layer.gate, *layer.up, SILU), layer.down, x)
+        return _project(rmsnorm(x, *weights.norm), weights.head)[:, None]
