@@ -65,7 +65,7 @@ def main() -> int:
         results = report(outcomes, device, arguments.output)
     print(f"{len(results)} of {len(cases)} results are in {arguments.output}")
 
-    charted = [case.name for case in everything if case.heavy]
+    charted = [case.name for case in everything if case.heavy and case.charted]
     if device == "cuda" and all(name in results for name in charted):
         chart.draw(CHART, torch.cuda.get_device_name(), {name: results[name] for name in charted})
         print(f"The chart is in {CHART}")

@@ -27,6 +27,8 @@ class Result:
     ceiling: str | None = None  # the contender that shows the hardware's limit
     flops: float | None = None
     peak_bytes: dict[str, int] = field(default_factory=dict)
+    tokens: int | None = None  # generated in one call
+    first_call_extra: float | None = None  # the seconds that our first call takes over a later one
 
     @property
     def peer(self) -> str:
@@ -42,6 +44,7 @@ class Case:
     # Builds and compiles, possibly beside other cases, and returns the step that needs the GPU alone.
     prepare: Callable[[Setting], Callable[[], Result]]
     heavy: bool = False
+    charted: bool = True  # if it is heavy
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -28,6 +28,11 @@ def describe(name: str, result: Result) -> str:
         parts.append(f"{result.speedup(result.ceiling):4.0%} of {result.ceiling}")
     if result.flops:
         parts.append(f"{result.flops / result.seconds['ours'] / 1e12:.0f} TFLOPS")
+    if result.tokens:
+        ours, peer = (result.tokens / result.seconds[each] for each in ("ours", result.peer))
+        parts.append(f"{ours:.1f} tokens/s, {result.peer} {peer:.1f}")
+    if result.first_call_extra is not None:
+        parts.append(f"first call {result.first_call_extra:+.2f} s")
     if result.peak_bytes:
         parts.append(
             f"peak {result.peak_bytes['ours'] / 1e6:.0f} MB, eager {result.peak_bytes['eager'] / 1e6:.0f}"

@@ -32,13 +32,14 @@ def run(*arguments):
 
 def test_a_filtered_run_saves_its_results_and_claims_nothing_without_a_gpu(tmp_path):
     filters = ["swiglu 1x4096", "attention 1,32,8,1,512", "linear 256", "2B step 49", "prefill 1000"]
-    filters += ["fp8 product 5376,2048,2048,gated", "fp8 step", "fp8 30 steps"]
+    filters += ["fp8 product 5376,2048,2048,gated", "fp8 step", "fp8 30 steps", "8B batch 8"]
     result = run("benchmarks", *filters, "--output", str(tmp_path / "results.json"))
     assert result.returncode == 0, result.stdout + result.stderr
     assert "These times say nothing about the kernels" in result.stdout
     saved = json.loads((tmp_path / "results.json").read_text())["results"]
     assert len(saved) == len(filters)
     assert set(saved["model LTX-2B step 49 frames"]["seconds"]) == {"ours", "compiled", "eager"}
+    assert re.search(r"batch 8 .* of copy .* tokens/s, compiled .* first call", result.stdout)
 
 
 def test_the_fp8_error_is_measured_beside_bf16s():
