@@ -198,6 +198,15 @@ def test_weights_and_tables_cut_from_wider_ones(k, device):
     check_qkv(k, {**b, **{name: widened(b[name]) for name in ("k_weight", "cos", "sin")}})
 
 
+def test_misaligned_and_transposed_weights(k, device):
+    def misaligned(weight):
+        return functional.pad(weight.flatten(), (1, 0))[1:].view_as(weight)
+
+    a, b = glu_arguments(torch.float16, device), qkv_arguments(torch.float16, device)
+    check_glu(k, {**a, "up_weight": a["up_weight"].T.contiguous().T})
+    check_qkv(k, {**b, "k_weight": misaligned(b["k_weight"])})
+
+
 def test_squares_past_the_range_of_fp16(k, device):
     for check, arguments in ((check_glu, glu_arguments), (check_qkv, qkv_arguments)):
         a = arguments(torch.float16, device)
@@ -267,7 +276,7 @@ def test_a_wrong_argument_is_named(k, device, name, argument, spoil):
 @pytest.mark.parametrize(
     ("name", "sizes", "argument"),
     [
-        *((name, {"depth": depth}, "x") for name in OPS for depth in (68, 16392)),
+        *((name, {"depth": 68}, "x") for name in OPS),
         ("norm_linear_glu", {"rows": (17,)}, "x"),
         ("norm_qkv_append", {"batch": 17}, "x"),
         ("norm_qkv_append", {"size": 24}, "keys"),

@@ -46,10 +46,8 @@ def test_graph_replay_and_repeats(k, batch):
 )
 def test_what_only_the_kernels_refuse(k, name, weight):
     op, a = getattr(k.ops.decode, name), OPS[name](torch.float16, "cuda")
-    misaligned = torch.cat([a[weight].new_zeros(1), a[weight].flatten()])[1:].view_as(a[weight])
-    for spoiled in (misaligned, a[weight].T.contiguous().T, a[weight].cpu()):
-        with pytest.raises(ValueError, match=f"^{weight} "):
-            op(*{**a, weight: spoiled}.values())
+    with pytest.raises(ValueError, match=f"^{weight} "):
+        op(*{**a, weight: a[weight].cpu()}.values())
     with pytest.raises(ValueError, match=r"^x "):
         op(*OPS[name](torch.float32, "cuda").values())
 

@@ -1,4 +1,4 @@
-"""The fused ops of a decoding step. They refuse the sizes that the kernels refuse."""
+"""The fused ops of a decoding step."""
 
 from __future__ import annotations
 
