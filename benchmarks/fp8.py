@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,11 +14,6 @@ from .linear import EPILOGUES, SHAPES, Shape
 from .timing import alternate, graph_timer, input_sets
 
 GELU_TANH = 2
-
-
-def allow_fp8(kernels: ModuleType) -> None:
-    """`patch` keeps FP8 from users' GPUs until it has passed on one. Benchmarks check what they time."""
-    kernels.integrations.choice.FP8_GPUS = (9,)
 
 
 def _quantized(rows: Tensor) -> tuple[Tensor, Tensor]:

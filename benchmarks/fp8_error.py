@@ -17,7 +17,6 @@ from tools.local import load_kernels
 from tools.random_models import LTX_SIZES, ltx_transformer
 
 from .case import relative_error
-from .fp8 import allow_fp8
 from .models import Video, ltx_step_inputs
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -81,7 +80,6 @@ def main() -> None:
     parser.add_argument("model", choices=["smollm2", *(f"ltx-{size}" for size in LTX_SIZES)])
     model = parser.parse_args().model
     kernels, device = load_kernels(), "cuda" if torch.cuda.is_available() else "cpu"
-    allow_fp8(kernels)
     print("The CUDA kernels run." if device == "cuda" else "No GPU: the reference runs.")
     if model == "smollm2":
         language_model(kernels, device)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from .case import Case, Result, Setting, relative_error, require_close
-from .fp8 import allow_fp8
 from .timing import alternate, wall_timer
 
 
@@ -34,8 +33,6 @@ def _peak_bytes(call: Callable[[], object]) -> int:
 
 
 def _patched(setting: Setting, target: Any, fp8: bool = False) -> Any:
-    if fp8:
-        allow_fp8(setting.kernels)
     setting.kernels.patch(target, fp8=fp8, strict=True)
     return target
 

@@ -49,6 +49,9 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
       "linear_qkv(Tensor x, Tensor q_weight, Tensor? q_bias, Tensor k_weight, Tensor? k_bias, Tensor "
       "v_weight, Tensor? v_bias, int arch) -> (Tensor, Tensor, Tensor)");
   ops.def(
+      "linear_kv(Tensor x, Tensor k_weight, Tensor? k_bias, Tensor v_weight, Tensor? v_bias, int arch) "
+      "-> (Tensor, Tensor)");
+  ops.def(
       "linear_glu(Tensor x, Tensor gate_weight, Tensor? gate_bias, Tensor up_weight, Tensor? up_bias, int "
       "activation, int arch) -> Tensor");
   ops.def(
@@ -73,18 +76,19 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
       "adaln_fp8(Tensor x, Tensor scale, Tensor scale_table, Tensor shift, Tensor shift_table, "
       "Tensor? weight, float eps) -> (Tensor, Tensor, Tensor)");
   ops.def(
-      "linear_fp8(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, Tensor? bias, "
+      "linear_fp8(Tensor x, Tensor? x_scales, Tensor weight, Tensor? weight_scales, Tensor? bias, "
       "int activation, Tensor? gate, Tensor? gate_table, Tensor? residual, bool float16) -> Tensor");
   ops.def(
-      "linear_qkv_fp8(Tensor x, Tensor x_scales, Tensor q_weight, Tensor q_scales, Tensor? q_bias, "
-      "Tensor k_weight, Tensor k_scales, Tensor? k_bias, Tensor v_weight, Tensor v_scales, Tensor? v_bias, "
+      "linear_qkv_fp8(Tensor x, Tensor? x_scales, Tensor q_weight, Tensor? q_scales, Tensor? q_bias, "
+      "Tensor k_weight, Tensor? k_scales, Tensor? k_bias, Tensor v_weight, Tensor? v_scales, Tensor? v_bias, "
       "bool float16) -> (Tensor, Tensor, Tensor)");
   ops.def(
-      "linear_glu_fp8(Tensor x, Tensor x_scales, Tensor gate_weight, Tensor gate_scales, Tensor? gate_bias, "
-      "Tensor up_weight, Tensor up_scales, Tensor? up_bias, int activation, bool float16) -> Tensor");
+      "linear_glu_fp8(Tensor x, Tensor? x_scales, Tensor gate_weight, Tensor? gate_scales, Tensor? "
+      "gate_bias, "
+      "Tensor up_weight, Tensor? up_scales, Tensor? up_bias, int activation, bool float16) -> Tensor");
   ops.def(
-      "linear_to_fp8(Tensor x, Tensor x_scales, Tensor x_norms, Tensor weight, Tensor weight_scales, "
-      "Tensor? bias, Tensor reach, int activation, bool float16) -> (Tensor, Tensor)");
+      "linear_to_fp8(Tensor x, Tensor? x_scales, Tensor? x_norms, Tensor weight, Tensor? weight_scales, "
+      "Tensor? weight_norms, Tensor? bias, int activation, bool float16) -> (Tensor, Tensor)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, ops) {
@@ -112,6 +116,7 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("attention", TORCH_BOX(&bindings::attention));
   ops.impl("linear", TORCH_BOX(&bindings::linear));
   ops.impl("linear_qkv", TORCH_BOX(&bindings::linear_qkv));
+  ops.impl("linear_kv", TORCH_BOX(&bindings::linear_kv));
   ops.impl("linear_glu", TORCH_BOX(&bindings::linear_glu));
   ops.impl("norm_linear_glu", TORCH_BOX(&bindings::norm_linear_glu));
   ops.impl("norm_qkv_append", TORCH_BOX(&bindings::norm_qkv_append));

@@ -9,7 +9,7 @@ namespace ltx::gemm {
 #if KERNEL_gemv
 using Defaults = GemvTiles;
 #else
-using Defaults = WgmmaTiles<192>;
+using Defaults = WgmmaTiles<192, 1>;
 #endif
 
 struct Tuned : Defaults {

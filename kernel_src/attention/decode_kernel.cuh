@@ -12,7 +12,7 @@ namespace ltx::attention {
 // Each arch's source needs kernels of its own, under its own symbols.
 namespace {
 
-// Blocks run (sample, tile of rows, split, kv head, rank): neighbours read neighbouring bytes of the cache.
+// Blocks run (sample, tile of rows, split, kv head): neighbours read neighbouring bytes of the cache.
 struct DecodeGrid {
   Divisor<uint32_t> kv_heads, splits, row_tiles, group;
 };
@@ -21,16 +21,13 @@ template <class T, class Tiles>
 __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
     const __grid_constant__ Params p, const __grid_constant__ DecodeGrid grid) {
   constexpr int D = Tiles::kHeadSize, kKeys = Tiles::kKeys, kStages = Tiles::kStages, kWarps = Tiles::kWarps;
-  constexpr int kCluster = Tiles::kCluster;
-  static_assert(kWarps * kWarpSize % (D / 4) == 0);
   using Tile = SharedTile<kKeys, D>;
   constexpr int kWarpBytes = 2 * Tile::kBytes * kStages;
   extern __shared__ __align__(128) char decode_memory[];
   __shared__ float log_sums[kWarps][kWarpRows];
 
   const int warp = threadIdx.x / kWarpSize;
-  const int rank = blockIdx.x % kCluster;
-  const Division<uint32_t> by_head = divide(blockIdx.x / kCluster, grid.kv_heads);
+  const Division<uint32_t> by_head = divide(blockIdx.x, grid.kv_heads);
   const Division<uint32_t> by_split = divide(by_head.quotient, grid.splits);
   const Division<uint32_t> by_tile = divide(by_split.quotient, grid.row_tiles);
   const int sample = by_tile.quotient, split = by_split.remainder, kv_head = by_head.remainder;
@@ -45,30 +42,21 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
   const int2 places[2] = {place_of(thread_first_row()), place_of(thread_first_row() + 8)};
   const auto split_of = [&](const Keys& keys) {
     const Range all = keys.tiles_seen_by<kKeys>({0, p.queries});
-    const int each =
-        ceil_div(divide<uint32_t>(all.end - all.begin + splits - 1, grid.splits).quotient, kCluster);
-    const int part = split * kCluster + rank;
-    return Range{all.begin + part * each, min(all.begin + (part + 1) * each, all.end)};
+    const int each = divide<uint32_t>(all.end - all.begin + splits - 1, grid.splits).quotient;
+    return Range{all.begin + split * each, min(all.begin + (split + 1) * each, all.end)};
   };
-
-  if constexpr (kCluster > 1) ptx::arrive_at_cluster<false>();  // says that this block has started
 
   // The first keys and values start for L2 while the kernel before this one ends. That is safe even if
   // it is still writing them or the length: nothing is kept, and any length is within the cache.
-  ptx::release_next_grid();
   const Keys guess(p, sample);
   const Range early = split_of(guess);
   const int early_end =
-      min(min(early.end, early.begin + kWarps * Tiles::kPrefetchStages) * kKeys, guess.length);
+      min(min(early.end, early.begin + kWarps * Tiles::kPrefetchTiles) * kKeys, guess.length);
   for (int key = early.begin * kKeys + threadIdx.x; key < early_end; key += kWarps * kWarpSize) {
-    if constexpr (Tiles::kPrefetch == 1) {
-      ptx::prefetch_to_l2(head_start<T>(p.k, sample, key, kv_head), 2 * p.head_size);
-      ptx::prefetch_to_l2(head_start<T>(p.v, sample, key, kv_head), 2 * p.head_size);
-    } else
-      for (int column = 0; column < p.head_size; column += Tiles::kPrefetch / 2) {
-        ptx::prefetch_line_to_l2(head_start<T>(p.k, sample, key, kv_head) + column);
-        ptx::prefetch_line_to_l2(head_start<T>(p.v, sample, key, kv_head) + column);
-      }
+    for (int column = 0; column < p.head_size; column += 64) {
+      ptx::prefetch_line_to_l2(head_start<T>(p.k, sample, key, kv_head) + column);
+      ptx::prefetch_line_to_l2(head_start<T>(p.v, sample, key, kv_head) + column);
+    }
   }
   ptx::wait_for_prior_grid();
 
@@ -106,6 +94,7 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
 #pragma unroll 1
   for (int tile = tiles.begin + warp, stage = 0; tile < tiles.end;
        tile += kWarps, stage = (stage + 1) % kStages) {
+    if (tile + Tiles::kReleaseTiles * kWarps >= tiles.end) ptx::release_next_grid();
     ptx::wait_for_copies<kStages - 1>();
     __syncwarp();
     float scores[1][kKeys / 2] = {};
@@ -114,7 +103,9 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
       add_mask(scores[0], p, tile * kKeys, {p.mask, sample, places[0].y, places[0].x},
                {p.mask, sample, places[1].y, places[1].x});
     }
-    hide_unseen(scores[0], tile * kKeys, keys.seen_by(places[0].x), keys.seen_by(places[1].x));
+    if (!keys.all_see_all({0, p.queries}, {tile * kKeys, (tile + 1) * kKeys})) {
+      hide_unseen(scores[0], tile * kKeys, keys.seen_by(places[0].x), keys.seen_by(places[1].x));
+    }
     const float scale = p.mask.data ? 1.0f : p.scale * kLog2E;
     uint32_t weights[1][kKeys / 4];
     if (!softmax.try_lazy_step(scores[0], scale, weights[0]))
@@ -143,19 +134,6 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
   }
   __syncthreads();
 
-  const auto write = [&](int row, int column, const Floats<4>& merged, float largest, float total) {
-    const int2 place = place_of(row);
-    const int64_t out_row = output_row(p, sample, place.x, place.y);
-    if (splits == 1) {
-      store(static_cast<T*>(p.out) + out_row * p.head_size + column, pack<T>(merged));
-      if (column == 0) write_lse(p, sample, place.y, place.x, log2_sum(largest, total));
-    } else {
-      store(p.workspace + (out_row * splits + split) * p.head_size + column, pack<float>(merged));
-      if (column == 0) split_log_sums(p, splits)[out_row * splits + split] = log2_sum(largest, total);
-    }
-  };
-
-  if constexpr (kCluster > 1) ptx::wait_for_cluster();
 #pragma unroll 1
   for (int item = threadIdx.x; item < rows * (D / 4); item += kWarps * kWarpSize) {
     const int row = item / (D / 4), column = item % (D / 4) * 4;
@@ -171,21 +149,15 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
       total += weight;
     }
     merged = merged * inverse_or_zero(total);
-    if constexpr (kCluster > 1) {
-      inbox<kCluster, D>().send(rank, row, column, merged, log2_sum(largest, total));
-    } else {
-      write(row, column, merged, largest, total);
-    }
-  }
 
-  if constexpr (kCluster > 1) {
-    ptx::arrive_at_cluster<true>();
-    ptx::wait_for_cluster();
-    const int column = threadIdx.x % (D / 4) * 4;
-#pragma unroll 1
-    for (int row = rank + threadIdx.x / (D / 4) * kCluster; row < rows && column < p.head_size;
-         row += kWarps * kWarpSize / (D / 4) * kCluster) {
-      inbox<kCluster, D>().merge(row, column, [&](auto... merged) { write(row, column, merged...); });
+    const int2 place = place_of(row);
+    const int64_t out_row = output_row(p, sample, place.x, place.y);
+    if (splits == 1) {
+      store(static_cast<T*>(p.out) + out_row * p.head_size + column, pack<T>(merged));
+      if (column == 0) write_lse(p, sample, place.y, place.x, log2_sum(largest, total));
+    } else {
+      store(p.workspace + (out_row * splits + split) * p.head_size + column, pack<float>(merged));
+      if (column == 0) split_log_sums(p, splits)[out_row * splits + split] = log2_sum(largest, total);
     }
   }
 }
@@ -196,9 +168,9 @@ Status launch_decode(const Params& p, int splits, Stream stream) {
   const int row_tiles = ceil_div(p.queries * group, kWarpRows);
   using By = Divisor<uint32_t>;
   const DecodeGrid grid{By(p.kv_heads), By(splits), By(row_tiles), By(group)};
-  const LaunchShape shape{dim3(p.batch * row_tiles * splits * p.kv_heads * Tiles::kCluster),
-                          dim3(Tiles::kWarps * kWarpSize), decode_shared_bytes<Tiles>()};
-  const Status status = launch<decode_attention<T, Tiles>, Tiles::kCluster>(shape, stream, p, grid);
+  const LaunchShape shape{dim3(p.batch * row_tiles * splits * p.kv_heads), dim3(Tiles::kWarps * kWarpSize),
+                          decode_shared_bytes<Tiles>()};
+  const Status status = launch<decode_attention<T, Tiles>>(shape, stream, p, grid);
   if (!status.ok() || splits == 1) return status;
   return launch<merge_splits<T>>(
       {dim3(p.batch * p.queries * p.heads), dim3(round_up(p.head_size, kWarpSize))}, stream, p, splits);

@@ -1,55 +1,14 @@
-// Joins attention over disjoint sets of keys, in a fixed order: across a cluster's blocks, and across a
-// grid's splits.
+// Joins attention over disjoint sets of keys, in a fixed order.
 #pragma once
 
 #include "attention/softmax.cuh"
 #include "attention/tiles.h"
 #include "host/launch.cuh"
-#include "ptx/cluster.cuh"
 #include "ptx/grid_dependency.cuh"
 
 namespace ltx::attention {
 // Each arch's source needs kernels of its own, under its own symbols.
 namespace {
-
-// In each block of a cluster. The rows are dealt out, and a block gets every block's part of its own.
-template <int kBlocks, int D>
-struct alignas(kVectorBytes) Inbox {
-  static_assert(kWarpRows % kBlocks == 0);
-
-  float values[kWarpRows / kBlocks][kBlocks][D];
-  float log_sums[kWarpRows / kBlocks][kBlocks];
-
-  __device__ __forceinline__ void send(int own_rank, int row, int column, const Floats<4>& part,
-                                       float log_sum) {
-    Inbox& theirs = *ptx::in_block(this, row % kBlocks);
-    *reinterpret_cast<Packed<float, 4>*>(&theirs.values[row / kBlocks][own_rank][column]) = pack<float>(part);
-    if (column == 0) theirs.log_sums[row / kBlocks][own_rank] = log_sum;
-  }
-
-  // Calls use(values, largest, total) with four columns of one of this block's rows.
-  template <class Use>
-  __device__ __forceinline__ void merge(int row, int column, Use use) const {
-    const auto& sums = log_sums[row / kBlocks];
-    float largest = -FLT_MAX, total = 0.0f;
-#pragma unroll
-    for (const float log_sum : sums) largest = fmaxf(largest, log_sum);
-    Floats<4> merged{};
-#pragma unroll
-    for (int rank = 0; rank < kBlocks; ++rank) {
-      const float weight = ptx::exp2(sums[rank] - largest);
-      merged = merged + load<float, 4>(&values[row / kBlocks][rank][column]).floats() * weight;
-      total += weight;
-    }
-    use(merged * inverse_or_zero(total), largest, total);
-  }
-};
-
-template <int kBlocks, int D>
-__device__ __forceinline__ Inbox<kBlocks, D>& inbox() {
-  __shared__ Inbox<kBlocks, D> own;
-  return own;
-}
 
 // The workspace holds every split's normalised output, then every split's log2_sum.
 __device__ __forceinline__ float* split_log_sums(const Params& p, int splits) {

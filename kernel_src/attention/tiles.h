@@ -57,8 +57,10 @@ struct DecodeTiles {
   static constexpr int kWarps = D <= 128 ? 4 : 2;
   static constexpr int kKeys = D == 64 ? 32 : 16;  // for each warp
   static constexpr int kStages = kTuring ? 1 : 3;  // 96 KB: two blocks on an H100's SM, one on an RTX card's
-  static constexpr int kPrefetch = 128, kPrefetchStages = 3;
-  static constexpr int kCluster = 1;  // blocks that share a split and merge it in shared memory; sm_90 on
+  static constexpr int kPrefetchTiles = 2;         // of each warp, before the prior kernel has finished
+  // The next kernel may start when a warp has this many left. Its first reads then fill the gap after this
+  // kernel's last, instead of competing with the rest.
+  static constexpr int kReleaseTiles = 6;
 };
 
 template <class Tiles>

@@ -8,7 +8,7 @@
 namespace ltx::gemm {
 
 constexpr int kMaxProjections = 3;
-constexpr int kMinTokensPerGate = 192;  // a tile then meets at most two rows of a shared gate
+constexpr int kMinTokensPerGate = 208;  // a tile then meets at most two rows of a shared gate
 constexpr int kMaxGemvTokens = 16;
 
 // Rows of contiguous values. The stride counts elements.
@@ -50,8 +50,9 @@ struct Fp8Params : Params {
   const float* weight_scales[kMaxProjections] = {};
   // With these the output is e4m3 too: a single one, with no gate or residual. See fp8_scales.cuh.
   float* out_scales = nullptr;
-  const float* x_norms = nullptr;
-  const float* reach = nullptr;  // the largest L2 norm of a row of weights, then the largest |bias|
+  const float* x_norms = nullptr;  // L2, of each row
+  const float* weight_norms = nullptr;
+  float* reach = nullptr;  // room for the largest of weight_norms, and the largest |bias|
 };
 
 // An RMSNorm; an absent one has no weight.
@@ -91,6 +92,7 @@ struct Plan {
   bool turing = false;  // the sm_75 build of kMma or kGemv
   int tile_tokens = 0;
   int shared_bytes = 0;
+  int abreast = 1;  // in kWgmma; see tiles.h
 };
 
 Plan make_plan(const Params& params, const DeviceFacts& device);

@@ -23,7 +23,7 @@ struct alignas(sizeof(float2)) TokenScales {
 
   // By one warp. The first tile of features also writes the output's scales.
   __device__ __forceinline__ void load(const Fp8Params& p, const Tile& tile) {
-    constexpr int kAtOnce = 2;
+    constexpr int kAtOnce = 3;
 #pragma unroll 1
     for (int first = threadIdx.x % kWarpSize; first < kTokens; first += kAtOnce * kWarpSize) {
       float scales[kAtOnce], norms[kAtOnce];

@@ -117,14 +117,50 @@ __device__ __forceinline__ void sum_squares(const Params& p, int shares, float (
   __syncthreads();
 }
 
+// What a thread reads of 32 columns: eight of them, from its row of each group and its one or two tokens.
+template <class T, int kTokenTiles, bool kNormed>
+struct GemvStep {
+  static constexpr int kColumns = 32;
+
+  struct Sources {
+    const T *weights[2], *x[kTokenTiles], *norm_weight;
+  };
+
+  Packed<T, 8> weights[2], x[kTokenTiles], norm_weight;
+
+  __device__ __forceinline__ void load(const Sources& from, int column, bool inside) {
+#pragma unroll
+    for (int group = 0; group < 2; ++group)
+      ptx::load_or_zero<true>(weights[group].words, from.weights[group] + column, inside);
+#pragma unroll
+    for (int tile = 0; tile < kTokenTiles; ++tile)
+      ptx::load_or_zero<false>(x[tile].words, from.x[tile] + column, inside);
+    if constexpr (kNormed) ptx::load_or_zero<false>(norm_weight.words, from.norm_weight + column, inside);
+  }
+
+  // For each group, [token][row] as mma.sync lays them out.
+  __device__ __forceinline__ void multiply(float (&sums)[2][4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      const uint32_t *first = x[0].words, *second = x[kTokenTiles - 1].words;
+      const uint32_t tokens[4] = {first[i], second[i], first[i + 1], second[i + 1]};
+#pragma unroll
+      for (int group = 0; group < 2; ++group) ptx::mma<T>(sums[group], tokens, weights[group].words + i);
+    }
+  }
+};
+
 template <class T, class Tiles, int kTokenTiles, bool kNormed>
 __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
                              Tiles::kBlocks) void gemv(const __grid_constant__ StepParams p) {
+  using Step = GemvStep<T, kTokenTiles, kNormed>;
   constexpr int kWarps = Tiles::kWarps, kSteps = Tiles::kSteps, kTokens = 8 * kTokenTiles;
-  constexpr int kStepColumns = 32, kRoundColumns = kWarps * kSteps * kStepColumns;
+  constexpr int kRoundColumns = kWarps * kSteps * Step::kColumns;
+  // bf16 has the range to scale the sums instead of x, and so need not wait for the norm.
+  constexpr bool kNormsFirst = kNormed && std::is_same_v<T, __half>, kNormsLast = kNormed && !kNormsFirst;
   static_assert(kWarps * kWarpSize >= kTokens * kGroupRows);
   __shared__ float squares[kTokens][kWarps];
-  __shared__ float2 partial_sums[kWarps][kTokens][kGroupRows];
+  __shared__ __align__(16) float2 partial_sums[kWarps][kTokens][kGroupRows];
 
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
   const int own_row = lane / 4;  // of each group, and of each tile of tokens
@@ -140,72 +176,73 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
       ptx::prefetch_to_l2(from, min(Tiles::kPrefetchBytes, 2 * p.depth));
     }
   }
-  const T* const weights[2] = {groups.weights<T>(p, 0, own_row), groups.weights<T>(p, 1, own_row)};
-  ptx::wait_for_prior_grid();
 
-  struct Step {
-    uint4 weights[2];
-    Packed<T, 8> x[kTokenTiles], norm_weight;
-  } steps[kSteps];
-  const auto load_step = [&](Step& step, int column) {
-    const bool inside = column < p.depth;
-    step = {
-        {ptx::load_streaming(weights[0] + column, inside), ptx::load_streaming(weights[1] + column, inside)}};
+  const int warp_column = warp * kSteps * Step::kColumns, own_column = warp_column + lane % 4 * 8;
+  const auto own_token = [&](int tile) { return min(8 * tile + own_row, p.tokens - 1); };
+  typename Step::Sources sources;
 #pragma unroll
-    for (int tile = 0; tile < kTokenTiles; ++tile) {
-      const int token = 8 * tile + own_row;
-      if (inside && token < p.tokens) step.x[tile] = load<T, 8>(row_of<T>(p.x, token) + column);
-    }
-    if (kNormed && inside) step.norm_weight = load<T, 8>(static_cast<const T*>(p.norm.weight) + column);
+  for (int group = 0; group < 2; ++group)
+    sources.weights[group] = groups.weights<T>(p, group, own_row) + own_column;
+#pragma unroll
+  for (int tile = 0; tile < kTokenTiles; ++tile)
+    sources.x[tile] = row_of<T>(p.x, own_token(tile)) + own_column;
+  sources.norm_weight = static_cast<const T*>(p.norm.weight) + own_column;
+  Step steps[kSteps];
+  const auto load = [&](int step, int round_column) {
+    const int column = round_column + step * Step::kColumns;
+    steps[step].load(sources, column, column < p.depth - own_column);
   };
-  const int warp_column = warp * kSteps * kStepColumns, own_column = lane % 4 * 8;
-#pragma unroll
-  for (int i = 0; i < kSteps; ++i) load_step(steps[i], warp_column + own_column + i * kStepColumns);
 
+  ptx::wait_for_prior_grid();
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) load(step, 0);
   const int out_token = threadIdx.x / kGroupRows, out_row = threadIdx.x % kGroupRows;
   GemvEpilogue<T> epilogue(p, groups, out_token, out_row);
   if (out_token < p.tokens) epilogue.load();
 
-  // x is normalised before it is rounded, or fp16 could overflow.
+  const auto inverse_rms_of = [&](int token, int shares) {
+    float total = 0.0f;
+#pragma unroll
+    for (int share = 0; share < kWarps; ++share) total += share < shares ? squares[token][share] : 0.0f;
+    return rsqrtf(total / p.depth + p.norm.eps);
+  };
   float inverse_rms[kTokenTiles];
-  if constexpr (kNormed) {
+  if constexpr (kNormsFirst) {
     const int shares = max(kWarps >> (32 - __clz(p.tokens - 1)), 1);
     sum_squares<T>(p, shares, squares);
 #pragma unroll
-    for (int tile = 0; tile < kTokenTiles; ++tile) {
-      float total = 0.0f;
-#pragma unroll
-      for (int share = 0; share < kWarps; ++share) {
-        if (share < shares) total += squares[min(8 * tile + own_row, p.tokens - 1)][share];
-      }
-      inverse_rms[tile] = rsqrtf(total / p.depth + p.norm.eps);
-    }
+    for (int tile = 0; tile < kTokenTiles; ++tile)
+      inverse_rms[tile] = inverse_rms_of(own_token(tile), shares);
   }
 
-  float sums[kTokenTiles][4] = {};
+  float sums[2][4] = {}, own_squares[kTokenTiles] = {};
 #pragma unroll 1
-  for (int column = warp_column; column < p.depth; column += kRoundColumns) {
+  for (int column = 0; column < p.depth - warp_column; column += kRoundColumns) {
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) {
-      const Step& step = steps[i];
-      const uint4 upper = step.weights[0], lower = step.weights[1];
-      const uint32_t rows[2][4] = {{upper.x, lower.x, upper.y, lower.y},
-                                   {upper.z, lower.z, upper.w, lower.w}};
+    for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int tile = 0; tile < kTokenTiles; ++tile) {
-        Packed<T, 8> x = step.x[tile];
-        if constexpr (kNormed) x = pack<T>(x.floats() * inverse_rms[tile] * step.norm_weight.floats());
-        ptx::mma<T>(sums[tile], rows[0], x.words);
-        ptx::mma<T>(sums[tile], rows[1], x.words + 2);
+        Packed<T, 8>& x = steps[step].x[tile];
+        if constexpr (kNormsFirst)
+          x = pack<T>(x.floats() * inverse_rms[tile] * steps[step].norm_weight.floats());
+        if constexpr (kNormsLast) {
+          own_squares[tile] += sum_of_squares(x.floats());
+          x = rounded_product(x, steps[step].norm_weight);
+        }
       }
-      load_step(steps[i], column + kRoundColumns + own_column + i * kStepColumns);
+      steps[step].multiply(sums);
+      load(step, column + kRoundColumns);
     }
   }
 
 #pragma unroll
-  for (int i = 0; i < 2 * kTokenTiles; ++i) {
-    partial_sums[warp][i / 2 * 8 + lane % 4 * 2 + i % 2][own_row] = {sums[i / 2][i % 2],
-                                                                     sums[i / 2][2 + i % 2]};
+  for (int tile = 0; tile < kTokenTiles; ++tile) {
+    reinterpret_cast<float4*>(partial_sums[warp][8 * tile + own_row])[lane % 4] = {
+        sums[0][2 * tile], sums[1][2 * tile], sums[0][2 * tile + 1], sums[1][2 * tile + 1]};
+    if constexpr (kNormsLast) {
+      const float of_token = warp_sum(own_squares[tile], 4);
+      if (lane % 4 == 0) squares[8 * tile + own_row][warp] = of_token;
+    }
   }
   __syncthreads();
   if (out_token >= p.tokens) return;
@@ -215,7 +252,7 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
     const float2 part = of_warp[out_token][out_row];
     total = total + Floats<2>{part.x, part.y};
   }
-  epilogue.finish(total);
+  epilogue.finish(kNormsLast ? total * inverse_rms_of(out_token, kWarps) : total);
 }
 
 template <class T, class Tiles>

@@ -5,8 +5,14 @@
 namespace ltx::gemm {
 namespace {
 
-// What a tile costs beyond its tokens, in tokens: a narrow tile reads more bytes for each product.
-constexpr int kTileOverhead = 24;
+// Of a unit, fitted to an H100 at its power limit. One is what one more token costs in one step.
+template <class Tiles>
+int64_t unit_cost(const Params& p) {
+  constexpr int kPerTile = Tiles::kAbreast == 1 ? 48 : 31;  // a narrow tile reads more for each product
+  const int open_epilogues = p.residual || (p.activation != Activation::kNone && !p.paired) ? 3200 : 1600;
+  return int64_t{Tiles::kAbreast} * (Tiles::kTokens + kPerTile) * ceil_div(p.depth, kTileDepth) +
+         (Tiles::kAbreast - 1) * open_epilogues;
+}
 
 bool is_aligned(const Matrix& matrix, int rows) {
   return reinterpret_cast<uintptr_t>(matrix.data) % kVectorBytes == 0 &&
@@ -20,23 +26,23 @@ bool fits_tensor_cores(const Params& p, const DeviceFacts& device) {
   return fits;
 }
 
+template <bool kFp8>
 Plan plan_tiles(const Params& p, const DeviceFacts& device) {
   if (!fits_tensor_cores(p, device)) return {Kernel::kPlain, false, PlainTiles::kTokens, 0};
   if (device.arch != 90 || !has_aligned_outputs(p)) {
     return {Kernel::kMma, device.arch < 80, MmaTiles::kTokens, MmaTiles::kSharedBytes};
   }
 
-  // The tile whose last round leaves the fewest SMs idle.
   Plan best;
   int64_t least = std::numeric_limits<int64_t>::max();
-  for_each_wgmma_tiles([&](auto tiles) {
+  for_each_wgmma_tiles<kFp8>([&](auto tiles) {
     using Tiles = decltype(tiles);
-    const int64_t units =
-        int64_t{ceil_div(p.tokens, Tiles::kTokens)} * ceil_div(feature_tiles(p), Tiles::kCluster);
-    const int64_t cost =
-        ceil_div(units, device.multiprocessors / Tiles::kCluster) * (Tiles::kTokens + kTileOverhead);
-    if (cost < least)
-      least = cost, best = {Kernel::kWgmma, false, Tiles::kTokens, wgmma_shared_bytes<Tiles>()};
+    const int64_t units = int64_t{ceil_div(p.tokens, Tiles::kAbreast * Tiles::kTokens)} *
+                          ceil_div(feature_tiles(p), kUnitTiles);
+    const int64_t cost = ceil_div(units, device.multiprocessors / kCluster) * unit_cost<Tiles>(p);
+    if (cost >= least) return;
+    least = cost;
+    best = {Kernel::kWgmma, false, Tiles::kTokens, wgmma_shared_bytes<Tiles, kFp8>(), Tiles::kAbreast};
   });
   return best;
 }
@@ -50,12 +56,12 @@ bool has_aligned_outputs(const Params& p) {
 }
 
 Plan make_plan(const Params& p, const DeviceFacts& device) {
-  if (p.tokens > kMaxGemvTokens || !fits_tensor_cores(p, device)) return plan_tiles(p, device);
+  if (p.tokens > kMaxGemvTokens || !fits_tensor_cores(p, device)) return plan_tiles<false>(p, device);
   return {Kernel::kGemv, device.arch < 80, round_up(p.tokens, 8), 0};
 }
 
 Plan make_plan(const Fp8Params& p, const DeviceFacts& device) {
-  return plan_tiles(p, device);
+  return plan_tiles<true>(p, device);
 }
 
 }  // namespace ltx::gemm

@@ -33,24 +33,37 @@ constexpr int feature_tiles(const Params& p) {
   return tiles;
 }
 
-template <int kTokens_>
+// On Hopper, a cluster's unit of work is two tiles wide in features, and one or two in tokens:
+//   one abreast: a block's consumers take turns, so each epilogue runs under the other's main loop.
+//   two abreast: they share x, and the two blocks share the weights. That reads a third less from L2 and
+//                saves power, which a long sum turns into speed; but the epilogues are in the open.
+constexpr int kCluster = 2;
+constexpr int kUnitTiles = 2;
+
+template <int kTokens_, int kAbreast_>
 struct WgmmaTiles {
   static constexpr int kTokens = kTokens_;
-  static constexpr int kStages = kTokens <= 160 ? 5 : 4;
-  static constexpr int kCluster = 2;     // blocks that share each tile of x
-  static constexpr int kGroupTiles = 8;  // of tokens; see Scheduler
+  static constexpr int kAbreast = kAbreast_;
+  static constexpr int kStages = (kTokens <= 128 ? 6 : 5) - kAbreast;
+  // A Scheduler group has this many units of tokens, or more if their x is smaller than this.
+  static constexpr int kGroupTiles = kAbreast == 1 ? 8 : kTokens <= 192 ? 6 : 5;
+  static constexpr int kGroupBytes = 12 << 20;
+  static constexpr bool kLate = false, kPass = true;
 };
 
-// Calls `body` with the WgmmaTiles of each size that is compiled.
-template <class Body>
+// Calls `body` with each WgmmaTiles that is compiled.
+template <bool kFp8, class Body>
 constexpr void for_each_wgmma_tiles(Body body) {
-  body(WgmmaTiles<128>{}), body(WgmmaTiles<168>{}), body(WgmmaTiles<176>{}), body(WgmmaTiles<192>{});
+  body(WgmmaTiles<128, 1>{}), body(WgmmaTiles<168, 1>{}), body(WgmmaTiles<176, 1>{}),
+      body(WgmmaTiles<192, 1>{});
+  body(WgmmaTiles<168, 2>{}), body(WgmmaTiles<176, 2>{}), body(WgmmaTiles<192, 2>{});
+  if constexpr (!kFp8) body(WgmmaTiles<208, 2>{});  // it leaves no room for scales
 }
 
 template <class Tiles, bool kFp8 = false>
 constexpr int wgmma_shared_bytes() {
   constexpr int kBarrierBytes = 128;
-  return 2 * kTileDepth * (kTileFeatures + Tiles::kTokens) * Tiles::kStages +
+  return 2 * kTileDepth * (Tiles::kAbreast * kTileFeatures + Tiles::kTokens) * Tiles::kStages +
          2 * kTileFeatures * Tiles::kTokens + kBarrierBytes + (kFp8 ? 2 * 4 * Tiles::kTokens : 0);
 }
 

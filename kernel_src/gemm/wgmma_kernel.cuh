@@ -1,6 +1,6 @@
-// The product on Hopper: persistent, with a TMA producer and two consumer warpgroups in ping-pong. Each
-// has a whole tile, so one's epilogue runs under the other's main loop. A fourth role, the mover, owns the
-// staging tile: through it TMA brings the residual, and takes the result away.
+// The product on Hopper: persistent, with a TMA producer and two consumer warpgroups, each on a tile of its
+// own (tiles.h has their two ways of working). A fourth role, the mover, owns the staging tile: through it
+// TMA brings the residual, and takes the result away.
 //
 // It computes W x^T. The tokens then lie along wgmma's n, which takes any multiple of 8, and the plan can
 // pick a tile that fills the last round for the number of tokens at hand.
@@ -17,6 +17,7 @@ namespace ltx::gemm {
 
 struct TensorMaps {
   CUtensorMap x, weights[kMaxProjections], outputs[kMaxProjections], gate, residual;
+  bool outputs_pass;  // they are too large to stay in L2, and should not push x out of it
 };
 
 constexpr bool has_token_gate(const Params& p) {
@@ -31,7 +32,9 @@ struct WgmmaLinear {
   static constexpr int kSharedBytes = wgmma_shared_bytes<Tiles, kFp8>();
   static constexpr int kTokens = Tiles::kTokens;
   static constexpr int kStages = Tiles::kStages;
-  static constexpr int kCluster = Tiles::kCluster;
+  static constexpr int kAbreast = Tiles::kAbreast;
+  static constexpr int kConsumerRegisters = kTokens <= 192 ? 232 : 240;
+  static constexpr int kProducerRegisters = 504 - 2 * kConsumerRegisters;
   static constexpr int kThreads = 3 * ptx::kWarpgroupSize;
   static constexpr int kTensorCoresFree = 1;  // a named barrier for each consumer
   static_assert(kTokens <= kMinTokensPerGate);
@@ -39,7 +42,7 @@ struct WgmmaLinear {
   using Sums = WgmmaSums<T, kTokens>;
 
   struct Stage {
-    SwizzledTile<kHalfFeatures, kTileDepth> weights[2];
+    SwizzledTile<kHalfFeatures, kTileDepth> weights[kAbreast][2];
     SwizzledTile<kTokens, kTileDepth> x;
   };
 
@@ -59,9 +62,16 @@ struct WgmmaLinear {
   const int rank = blockIdx.x % kCluster;
   const int steps = ceil_div(p.depth, kTileDepth);
 
-  // This cluster's n-th unit of work.
-  __device__ __forceinline__ static uint32_t unit(uint32_t n) {
-    return blockIdx.x / kCluster + n * (gridDim.x / kCluster);
+  // The block's n-th tile goes to consumer n % 2.
+  __device__ __forceinline__ static uint32_t unit_of(uint32_t n) {
+    return blockIdx.x / kCluster + n / kAbreast * (gridDim.x / kCluster);
+  }
+  __device__ __forceinline__ bool has_tile(uint32_t n) const { return unit_of(n) < scheduler.units(); }
+  __device__ __forceinline__ Tile tile_at(uint32_t n) const {
+    if constexpr (kAbreast == 1) return scheduler.tile(p, unit_of(n), rank);
+    Tile tile = scheduler.tile(p, unit_of(n), n % 2);
+    tile.first_token += rank * kTokens;
+    return tile;
   }
 
   __device__ __forceinline__ uint32_t lent(int consumer) const {
@@ -70,82 +80,107 @@ struct WgmmaLinear {
   __device__ __forceinline__ uint32_t returned() const { return ptx::shared_address(&shared.returned); }
 
   __device__ __forceinline__ void init_barriers() const {
-    shared.ring.init(1, 4 * kCluster);
+    shared.ring.init(1, 4 * kAbreast * kCluster);
     for (int consumer = 0; consumer < 2; ++consumer) ptx::init_barrier(lent(consumer), 1 + kWarpSize);
     ptx::init_barrier(returned(), ptx::kWarpgroupSize);
     ptx::publish_barriers();
   }
 
-  // One thread. The blocks of a cluster take turns to load x for all of them.
+  // One thread. The blocks of a cluster take turns to load what they share.
   __device__ __forceinline__ void produce() const {
     Cursor<kStages> at;
-    for (uint32_t n = 0; unit(n) < scheduler.units(); ++n) {
-      const Tile tile = scheduler.tile(p, unit(n), rank);
+    for (uint32_t n = 0; has_tile(n); n += kAbreast) {
+      Tile tiles[kAbreast];
+#pragma unroll
+      for (int i = 0; i < kAbreast; ++i) tiles[i] = tile_at(n + i);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, at.advance()) {
         const Stage& stage = shared.stages[at.stage];
         const uint32_t full = shared.ring.acquire(at);
+        const auto load = [&](const auto& to, const CUtensorMap& map, int row, bool is_shared, int turn) {
+          const int4 box{step * kTileDepth, row, 0, 0};
+          if (!is_shared) return ptx::load_box(to.address(), map, box, full);
+          if (turn == rank) ptx::load_box_for_cluster(to.address(), map, box, full, (1 << kCluster) - 1);
+        };
         ptx::arrive_expecting(full, sizeof(Stage));
-        const int4 x_box{step * kTileDepth, tile.first_token, 0, 0};
-        if constexpr (kCluster == 1) {
-          ptx::load_box(stage.x.address(), maps.x, x_box, full);
-        } else if (step % kCluster == rank) {
-          ptx::load_box_for_cluster(stage.x.address(), maps.x, x_box, full, (1 << kCluster) - 1);
-        }
+        load(stage.x, maps.x, tiles[0].first_token, kAbreast == 1, step % 2);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          ptx::load_box(stage.weights[half].address(), maps.weights[tile.projection_of(p, half)],
-                        {step * kTileDepth, tile.first_row_of(p, half), 0, 0}, full);
+        for (int i = 0; i < 2 * kAbreast; ++i) {
+          const Tile& tile = tiles[i / 2];
+          load(stage.weights[i / 2][i % 2], maps.weights[tile.projection_of(p, i % 2)],
+               tile.first_row_of(p, i % 2), kAbreast == 2, i % 2);
         }
       }
     }
   }
 
-  // One warp. It lends the staging tile once for each tile of work, and once before that for a gate
-  // that differs by token.
-  __device__ __forceinline__ void move() const {
-    const bool leads = threadIdx.x % kWarpSize == 0;
-    uint32_t parity = 0;
-    const auto wait_for_return = [&] { ptx::wait(returned(), parity), parity ^= 1; };
+  class Mover;
+  class Consumer;
+};
+
+// One warp.
+template <class T, class Tiles, class P>
+class WgmmaLinear<T, Tiles, P>::Mover : WgmmaLinear {
+ public:
+  __device__ __forceinline__ explicit Mover(const WgmmaLinear& block) : WgmmaLinear(block) {}
+
+  __device__ __forceinline__ void run() {
     wait_for_return();  // the first residual must not hold up the first products
-
-    for (uint32_t n = 0; unit(n) < scheduler.units(); ++n) {
-      const Tile tile = scheduler.tile(p, unit(n), rank);
-      const auto box = [&](int half) {
-        return int4{tile.first_feature + half * kHalfFeatures, tile.first_token, 0, 0};
-      };
-      const auto slab = [&](int half) { return shared.staged.address() + half * shared.staged.kSlabBytes; };
-
-#pragma unroll 1
-      for (int turn = !has_token_gate(p); turn < 2; ++turn) {
-        if (leads) {
-          const bool loads = turn == 0 || p.residual;
-          ptx::arrive_expecting(lent(n % 2), loads * sizeof(shared.staged));
-          for (int half = 0; half < 2 && loads; ++half) {
-            ptx::load_box(slab(half), turn == 0 ? maps.gate : maps.residual, box(half), lent(n % 2));
-            if (turn == 0 && p.residual) ptx::prefetch_box_to_l2(maps.residual, box(half));
-          }
-        }
-        if constexpr (kFp8) {
-          if (turn == !has_token_gate(p)) shared.token_scales.load(p, tile);
-        }
-        ptx::arrive(lent(n % 2));
-        wait_for_return();
+    for (uint32_t n = 0; has_tile(n); ++n) {
+      const Tile tile = tile_at(n);
+      if constexpr (kFp8) shared.token_scales.load(p, tile);
+      if (leads) ptx::wait_for_store_sources();
+      if (leads && p.residual) {  // for a consumer that will be waiting by the time that it is loaded
+        if (has_token_gate(p)) prefetch_residual(tile);
+        if (kAbreast == 2 && n % 2 == 0) prefetch_residual(tile_at(n + 1));
       }
-
-      if (leads) {
-        const CUtensorMap& output = maps.outputs[tile.output];
-        const bool narrow = has_fp8_output(p);  // its map counts pairs
-        ptx::store_box(output, {tile.first_feature >> narrow, tile.first_token, 0, 0}, slab(0));
-        if (!narrow && !p.paired) ptx::store_box(output, box(1), slab(1));
-        ptx::commit_stores();
-        ptx::wait_for_store_sources();
-      }
+      if (has_token_gate(p)) lend(n, tile, &maps.gate);
+      lend(n, tile, p.residual ? &maps.residual : nullptr);
+      if (leads) store(tile);
       __syncwarp();
     }
+    if (leads) ptx::wait_for_store_sources();
   }
 
-  class Consumer;
+ private:
+  const bool leads = threadIdx.x % kWarpSize == 0;
+  uint32_t returned_parity = 0;
+
+  __device__ __forceinline__ void wait_for_return() {
+    ptx::wait(returned(), returned_parity);
+    returned_parity ^= 1;
+  }
+
+  __device__ __forceinline__ static int4 box(const Tile& tile, int half) {
+    return {tile.first_feature + half * kHalfFeatures, tile.first_token, 0, 0};
+  }
+
+  __device__ __forceinline__ uint32_t slab(int half) const {
+    return shared.staged.address() + half * shared.staged.kSlabBytes;
+  }
+
+  __device__ __forceinline__ void prefetch_residual(const Tile& tile) const {
+    for (int half = 0; half < 2; ++half) ptx::prefetch_box_to_l2(maps.residual, box(tile, half));
+  }
+
+  // To the consumer of tile n, with that tile of `contents` in it if there are any.
+  __device__ __forceinline__ void lend(uint32_t n, const Tile& tile, const CUtensorMap* contents) {
+    if (leads) ptx::arrive_expecting(lent(n % 2), contents ? sizeof(shared.staged) : 0);
+    if (leads && contents) {
+      for (int half = 0; half < 2; ++half) ptx::load_box(slab(half), *contents, box(tile, half), lent(n % 2));
+    }
+    ptx::arrive(lent(n % 2));
+    wait_for_return();
+  }
+
+  __device__ __forceinline__ void store(const Tile& tile) const {
+    const CUtensorMap& output = maps.outputs[tile.output];
+    const bool narrow = has_fp8_output(p);  // its map counts pairs
+    ptx::store_box(output, {tile.first_feature >> narrow, tile.first_token, 0, 0}, slab(0),
+                   maps.outputs_pass);
+    if (!narrow && !p.paired) ptx::store_box(output, box(tile, 1), slab(1), maps.outputs_pass);
+    ptx::commit_stores();
+  }
 };
 
 template <class T, class Tiles, class P>
@@ -154,18 +189,19 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
   __device__ __forceinline__ Consumer(const WgmmaLinear& block, int me) : WgmmaLinear(block), me(me) {}
 
   __device__ __forceinline__ void run() {
-    at.advance(me * steps);
-    for (uint32_t n = me; unit(n) < scheduler.units(); n += 2, at.advance(steps)) {
-      const ByFeature own = load_by_feature(scheduler.tile(p, unit(n), rank));
+    const int others_steps = kAbreast == 1 ? steps : 0;
+    at.advance(me * others_steps);
+    for (uint32_t n = me; has_tile(n); n += 2, at.advance(others_steps)) {
+      const ByFeature own = load_by_feature(tile_at(n));
       sums.fill(kFp8 ? Floats<4>{} : own.bias);
       sums.pin();
       if (n == 0) {
         shared.ring.wait_until_full(at);
         ptx::arrive(returned());
-      } else {
+      } else if (kAbreast == 1) {
         ptx::sync_named(kTensorCoresFree + me, 2 * ptx::kWarpgroupSize);
       }
-      multiply(unit(n + 1) < scheduler.units());
+      multiply(kAbreast == 1 && has_tile(n + 1));
       finish(own);
     }
   }
@@ -202,7 +238,8 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
     };
     if (p.gate_table) own.gates[0] = values(p.gate_table, 0);
     if (has_token_gate(p)) return own;
-    const int row = tile.first_token / p.tokens_per_gate, boundary = (row + 1) * p.tokens_per_gate;
+    const int row = min(tile.first_token, p.tokens - 1) / p.tokens_per_gate,
+              boundary = (row + 1) * p.tokens_per_gate;
     own.gates[1] = own.gates[0] + values(p.gate, row + (boundary < p.tokens));
     own.gates[0] = own.gates[0] + values(p.gate, row);
     own.gate_boundary = boundary - tile.first_token;
@@ -227,7 +264,7 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
   }
 
   __device__ __forceinline__ void issue(const Stage& stage) {
-    const auto weights = ptx::Descriptor::at(stage.weights[0].address());
+    const auto weights = ptx::Descriptor::at(stage.weights[me % kAbreast][0].address());
     const auto x = ptx::Descriptor::at(stage.x.address());
     ptx::begin_products();
 #pragma unroll
@@ -235,7 +272,7 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int offset = stage.x.step_bytes(k);
-        const ptx::Descriptor own = weights + (half * sizeof(stage.weights[0]) + offset);
+        const ptx::Descriptor own = weights + (half * sizeof(stage.weights[0][0]) + offset);
         if constexpr (kFp8) {
           ptx::wgmma_fp8(sums.halves[half], own, x + offset, true);
         } else {
@@ -254,20 +291,30 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
   }
 
   __device__ __forceinline__ void finish(const ByFeature& own) {
-    borrow_staging();
-    if constexpr (kFp8) sums.scale(shared.token_scales.in, own.scales, own.bias);
+    if constexpr (kFp8) {
+      borrow_staging();
+      // Always true. Only a pass that may be skipped does ptxas keep in place; otherwise it spills.
+      if (p.x_scales) sums.scale(shared.token_scales.in, own.scales, own.bias);
+    }
     sums.activate(p.activation, p.paired);
+    if constexpr (!kFp8) borrow_staging();
+    Floats<4> late_gate{1.0f, 1.0f, 1.0f,
+                        1.0f};  // one that holds for the whole tile comes free with the residual
     if (has_token_gate(p)) {
       sums.join_staged(shared.staged, [&](float sum, float gate, int feature) {
         return sum * (gate + own.gates[0][feature]);
       });
       return_staging();
       borrow_staging();
+    } else if (Tiles::kLate && p.gate && p.residual && own.gate_boundary >= kTokens) {
+      late_gate = own.gates[0];
     } else if (p.gate) {
       sums.gate(own.gates, own.gate_boundary);
     }
     if (p.residual)
-      sums.join_staged(shared.staged, [](float sum, float residual, int) { return sum + residual; });
+      sums.join_staged(shared.staged, [&](float sum, float residual, int feature) {
+        return fmaf(sum, late_gate[feature], residual);
+      });
     if (has_fp8_output(p)) {
       sums.stage_quantized(shared.staged, shared.token_scales.inverse_out);
     } else {
@@ -288,7 +335,7 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
 };
 
 template <class Block>
-__global__ __cluster_dims__(Block::kCluster, 1, 1)
+__global__ __cluster_dims__(kCluster, 1, 1)
     __launch_bounds__(Block::kThreads, 1) void wgmma_linear(const __grid_constant__ typename Block::Params p,
                                                             const __grid_constant__ TensorMaps maps,
                                                             const __grid_constant__ Scheduler scheduler) {
@@ -308,12 +355,12 @@ __global__ __cluster_dims__(Block::kCluster, 1, 1)
 
   // No block may leave while another can still write to it.
   if (warp < 4) {
-    ptx::shrink_registers<40>();
+    ptx::shrink_registers<Block::kProducerRegisters>();
     if (threadIdx.x == 0) block.produce();
-    if (warp == 1) block.move();
+    if (warp == 1) typename Block::Mover(block).run();
     ptx::sync_cluster();
   } else {
-    ptx::grow_registers<232>();
+    ptx::grow_registers<Block::kConsumerRegisters>();
     typename Block::Consumer(block, warp / 4 - 1).run();
     ptx::sync_cluster();
   }
@@ -339,9 +386,16 @@ Status launch_wgmma(const P& p, const DeviceFacts& device, Stream stream) {
   if (p.residual) map(&maps.residual, p.residual, p.tokens, p.projections[0].features, Tiles::kTokens);
   if (!status.ok()) return status;
 
-  const Scheduler scheduler(p, Tiles::kTokens, Tiles::kGroupTiles, Tiles::kCluster);
-  const uint32_t clusters = std::min<uint32_t>(scheduler.units(), device.multiprocessors / Tiles::kCluster);
-  const LaunchShape shape{dim3(clusters * Tiles::kCluster), dim3(Block::kThreads), Block::kSharedBytes};
+  const int64_t output_bytes =
+      int64_t{p.tokens} * feature_tiles(p) * features_per_tile(p) * (has_fp8_output(p) ? 1 : 2);
+  maps.outputs_pass = Tiles::kPass && output_bytes > device.l2_bytes;
+
+  constexpr int kUnitTokens = Tiles::kAbreast * Tiles::kTokens;
+  const int group_tiles =
+      std::clamp<int64_t>(Tiles::kGroupBytes / (int64_t{2} * kUnitTokens * p.depth), Tiles::kGroupTiles, 64);
+  const Scheduler scheduler(p, kUnitTokens, group_tiles, kUnitTiles);
+  const uint32_t clusters = std::min<uint32_t>(scheduler.units(), device.multiprocessors / kCluster);
+  const LaunchShape shape{dim3(clusters * kCluster), dim3(Block::kThreads), Block::kSharedBytes};
   return launch<wgmma_linear<Block>>(shape, stream, p, maps, scheduler);
 }
 
@@ -350,8 +404,9 @@ Status launch_planned_wgmma(const P& p, const Plan& plan, const DeviceFacts& dev
   return dispatch_half_dtype(p.dtype, [&](auto element) {
     using T = decltype(element);
     Status status{"the plan's tile is not compiled"};
-    for_each_wgmma_tiles([&](auto tiles) {
-      if (tiles.kTokens == plan.tile_tokens) status = launch_wgmma<T, decltype(tiles)>(p, device, stream);
+    for_each_wgmma_tiles<std::is_same_v<P, Fp8Params>>([&](auto tiles) {
+      if (tiles.kTokens == plan.tile_tokens && tiles.kAbreast == plan.abreast)
+        status = launch_wgmma<T, decltype(tiles)>(p, device, stream);
     });
     return status;
   });

@@ -28,10 +28,10 @@ struct LaunchShape {
 };
 
 // Every kernel calls ptx::wait_for_prior_grid() before it touches global memory, so its launch may
-// overlap the tail of the kernel before it. kCluster is for a kernel that declares no cluster of its own.
-template <auto kKernel, int kCluster = 1, class... Args>
+// overlap the tail of the kernel before it.
+template <auto kKernel, class... Args>
 Status launch(const LaunchShape& shape, Stream stream, const Args&... args) {
-  constexpr int kMaxDevices = 128, kMaxPortableCluster = 8;
+  constexpr int kMaxDevices = 128;
   static std::atomic<int> ptx_versions[kMaxDevices];
 
   int device = 0;
@@ -43,16 +43,12 @@ Status launch(const LaunchShape& shape, Stream stream, const Args&... args) {
     if (error == cudaSuccess && shape.shared_bytes > 0) {
       error = cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes);
     }
-    if (error == cudaSuccess && kCluster > kMaxPortableCluster) {
-      error = cudaFuncSetAttribute(kKernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
-    }
     if (error != cudaSuccess) return to_status(error);
     ptx_version = attributes.ptxVersion;
     ptx_versions[device].store(ptx_version, std::memory_order_release);
   }
 
-  cudaLaunchAttribute options[kCluster > 1 ? 2 : 1] = {};
-  cudaLaunchAttribute& overlap = options[0];
+  cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
 
@@ -61,14 +57,9 @@ Status launch(const LaunchShape& shape, Stream stream, const Args&... args) {
   config.blockDim = shape.block;
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);
-  config.attrs = options;
+  config.attrs = &overlap;
   // The code's arch decides, not the card's: older PTX run on a new card lacks the wait.
   config.numAttrs = ptx_version >= 90 ? 1 : 0;
-  if constexpr (kCluster > 1) {
-    options[1].id = cudaLaunchAttributeClusterDimension;
-    options[1].val.clusterDim = {kCluster, 1, 1};
-    config.numAttrs = 2;
-  }
   return to_status(cudaLaunchKernelEx(&config, kKernel, args...));
 }
 

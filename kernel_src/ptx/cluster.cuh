@@ -16,30 +16,6 @@ __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// The two halves of a barrier for every thread of every block. The first can publish earlier writes.
-template <bool kPublishes>
-__device__ __forceinline__ void arrive_at_cluster() {
-  __syncwarp();
-  if constexpr (kPublishes) {
-    asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
-  } else {
-    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
-  }
-}
-
-__device__ __forceinline__ void wait_for_cluster() {
-  __syncwarp();
-  asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory");
-}
-
-// What lies at this place of the shared memory of another block, which must have started.
-template <class T>
-__device__ __forceinline__ T* in_block(T* own, uint32_t rank) {
-  T* theirs;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(own), "r"(rank));
-  return theirs;
-}
-
 // On the barrier that lies at the same address in the block of this rank.
 __device__ __forceinline__ void arrive_in_block(uint32_t barrier, uint32_t rank, bool wanted) {
   asm volatile(

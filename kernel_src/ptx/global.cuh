@@ -15,17 +15,26 @@ __device__ __forceinline__ void store_global(void* address, uint4 words, bool wa
                : "memory");
 }
 
-// For what is read once: it leaves L1 to the rest. Zeros, and no access, unless `wanted`.
-__device__ __forceinline__ uint4 load_streaming(const void* address, bool wanted) {
-  uint4 words{};
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
-      "@p ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4]; }"
-      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
-      : "l"(address), "r"(int{wanted})
-      : "memory");
-  return words;
+#define LTX_LOAD_OR_ZERO(HINTS)                                        \
+  asm volatile(                                                        \
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"                        \
+      "@p ld.global" HINTS ".v4.b32 {%0, %1, %2, %3}, [%4]; }"         \
+      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) \
+      : "l"(address), "r"(int{wanted})                                 \
+      : "memory")
+
+// Zeros, and no access, unless `wanted`. kOnce leaves L1 to what will be read again.
+template <bool kOnce>
+__device__ __forceinline__ void load_or_zero(uint32_t (&words)[4], const void* address, bool wanted) {
+  words[0] = words[1] = words[2] = words[3] = 0;
+  if constexpr (kOnce) {
+    LTX_LOAD_OR_ZERO(".L1::no_allocate.L2::128B");
+  } else {
+    LTX_LOAD_OR_ZERO("");
+  }
 }
+
+#undef LTX_LOAD_OR_ZERO
 
 // From L2, each time: for a value that is also read before the prior kernel has finished.
 __device__ __forceinline__ int32_t load_fresh(const int32_t* address) {

@@ -82,6 +82,7 @@ __device__ __forceinline__ void pin(uint32_t (&registers)[N]) {
 #define LTX_NAMES_168 LTX_NAMES_160 ", %80, %81, %82, %83"
 #define LTX_NAMES_176 LTX_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define LTX_NAMES_192 LTX_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define LTX_NAMES_208 LTX_NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
 #define LTX_OPERANDS_16 LTX_EIGHT(0)
 #define LTX_OPERANDS_32 LTX_OPERANDS_16, LTX_EIGHT(8)
 #define LTX_OPERANDS_48 LTX_OPERANDS_32, LTX_EIGHT(16)
@@ -95,6 +96,7 @@ __device__ __forceinline__ void pin(uint32_t (&registers)[N]) {
 #define LTX_OPERANDS_168 LTX_OPERANDS_160, "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83])
 #define LTX_OPERANDS_176 LTX_OPERANDS_160, LTX_EIGHT(80)
 #define LTX_OPERANDS_192 LTX_OPERANDS_176, LTX_EIGHT(88)
+#define LTX_OPERANDS_208 LTX_OPERANDS_192, LTX_EIGHT(96)
 
 #define LTX_ISSUE(N, TYPES, ACCUMULATE, SOURCES, ...)                                              \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ACCUMULATE ", 0;\n"                             \
@@ -135,6 +137,7 @@ LTX_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
 LTX_WGMMA(168, 84, 85, 86, 87, 88, 89, 90)
 LTX_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
 LTX_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+LTX_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
 // clang-format on
 
 }  // namespace ltx::ptx

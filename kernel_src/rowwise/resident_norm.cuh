@@ -66,8 +66,14 @@ __global__ __launch_bounds__(kMaxResidentThreads) void resident_norm(
     if (Config::kCenters && p.bias) offset.load(Row<N>(p.bias), at);
   }
   // A residual keeps enough loads in flight by itself.
-  if (!Config::kAdds && blockDim.x >= kWarpSize && threadIdx.x == 0 && row + prefetch_distance < grid.rows) {
-    ptx::prefetch_to_l2(Row<N>(p.x, grid.index(row + prefetch_distance)).start, vectors * kVectorBytes);
+  const bool narrow = blockDim.x < kWarpSize;  // a warp would issue its rows' bulk requests one by one
+  if (!Config::kAdds && (narrow || threadIdx.x == 0) && row + prefetch_distance < grid.rows) {
+    const char* ahead = Row<N>(p.x, grid.index(row + prefetch_distance)).start;
+    if (narrow) {
+      ptx::prefetch_line_to_l2(ahead + min(V * threadIdx.x, vectors - 1) * kVectorBytes);
+    } else {
+      ptx::prefetch_to_l2(ahead, vectors * kVectorBytes);
+    }
   }
 
   if constexpr (Config::kAdds) {

@@ -1,6 +1,16 @@
 import pytest
+import torch
 
 from tests.models.generating import replay_on_the_cpu
+
+
+@pytest.fixture(autouse=True)
+def without_cudnn_attention():
+    """It makes a plan for each new length, which would be most of the time that a stock generate() takes."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    yield
+    torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 @pytest.fixture

@@ -22,14 +22,14 @@ each_subject = pytest.mark.parametrize("subject", [LTX, LLAMA], ids=["ltx", "qwe
 # more. The tiny Llama's large weights pass the error on, amplified, through every layer.
 LIMITS = {LTX: 0.03, LLAMA: 0.2}
 WEIGHTS_OF_A_STEP = 2 * 8
-ACTIVATIONS_OF_A_STEP = 2 * 3
 
 
 @pytest.fixture
 def where(k, fp8_device, monkeypatch):
     """A device on which tiny models take FP8."""
-    for name, value in (("FP8_GPUS", (9,)), ("MIN_PRODUCT_TOKENS", 32), ("MIN_PRODUCT_OUTPUTS", 0)):
-        monkeypatch.setattr(k.integrations.choice, name, value)
+    for kind in ("PRODUCT", "JOINT"):
+        monkeypatch.setattr(k.integrations.choice, f"MIN_{kind}_TOKENS", 32)
+        monkeypatch.setattr(k.integrations.choice, f"MIN_{kind}_OUTPUTS", 1)
     return fp8_device
 
 
@@ -58,7 +58,6 @@ def test_an_ltx_step(k, where, dtype, per_token):
         "linear_qkv_fp8": 2,
         "linear_to_fp8": 2,
         "linear_fp8": 8,
-        "quantize": WEIGHTS_OF_A_STEP + ACTIVATIONS_OF_A_STEP,
     }
     assert result.dtype == dtype
     assert distance(result, LTX.run(stock.float(), where, per_token=per_token)) < LIMITS[LTX]
@@ -71,12 +70,10 @@ def test_a_prefill_is_in_fp8_and_decoding_is_not(k, where, family):
     ours = fp8_copy(k, stock)
     result, ops = counted(lambda: subject.run(ours, where))
     assert fp8_counts(ops) == {
-        "rmsnorm_fp8": 2,
-        "add_rmsnorm_fp8": 2,
+        "rmsnorm_fp8": 4,
         "linear_qkv_fp8": 2,
         "linear_glu_fp8": 2,
         "linear_fp8": 4,
-        "quantize": 2 * (7 + 2),
     }
     assert distance(result, subject.run(stock.float(), where)) < LIMITS[LLAMA]
     generating = counted(lambda: ours.generate(subject.prompt(where), max_new_tokens=4))[1]
@@ -167,11 +164,8 @@ def test_a_gpu_without_it_is_a_reported_skip(k, monkeypatch):
     monkeypatch.setattr(patching, "_gpus", lambda found: [torch.device("cuda")])
     monkeypatch.setattr(patching, "_kernel_failure", lambda gpu: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda gpu: "a card")
-    for major, reason in ((8, "it needs a Hopper GPU"), (9, "its kernels have not run")):
-        monkeypatch.setattr(
-            torch.cuda, "get_device_properties", lambda gpu, major=major: SimpleNamespace(major=major)
-        )
-        assert_skipped(k, LLAMA.build("cpu", torch.bfloat16), "cpu", reason)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(major=8))
+    assert_skipped(k, LLAMA.build("cpu", torch.bfloat16), "cpu", "it needs a Hopper GPU")
 
 
 def denoise(pipe, steps=3, **extras):
@@ -194,12 +188,12 @@ def test_weights_are_made_once_a_pipeline_call(k, where, pipeline_class):
     stock = denoise(pipe)
     k.patch(pipe.transformer, fp8=True, strict=True)
     made_each_step, ops = counted(lambda: denoise(pipe))
-    assert ops["quantize"] == 3 * (WEIGHTS_OF_A_STEP + ACTIVATIONS_OF_A_STEP)
+    assert (ops["quantize"], ops["linear_fp8"]) == (0, 3 * 8)
 
     k.patch(pipe, fp8=True, strict=True), k.patch(pipe, fp8=True)
     for each in (pipe, pipe, copy.deepcopy(pipe)):
         result, ops = counted(lambda each=each: denoise(each))
-        assert ops["quantize"] == WEIGHTS_OF_A_STEP + 3 * ACTIVATIONS_OF_A_STEP
+        assert ops["quantize"] == WEIGHTS_OF_A_STEP
         assert torch.equal(result, made_each_step)
     k.unpatch(pipe)
     assert "progress_bar" not in vars(pipe)
@@ -246,12 +240,12 @@ def test_another_thread_and_a_moved_weight_get_nothing_kept(k):
     second.weight = torch.nn.Parameter(weight.to("meta"))  # as an offloaded model is when the loop starts
     with pipe.progress_bar(total=1), torch.no_grad():
         second.weight = weight
-        assert fp8_weight(second) is not fp8_weight(second)
+        assert fp8_weight(second).values is weight
         thread = threading.Thread(target=lambda: found.append(fp8_weight(first)))
         kept = fp8_weight(first)
         thread.start(), thread.join()
         assert fp8_weight(first) is kept
-        assert found[0] is not kept
+        assert found[0].values is first.weight
 
 
 def test_a_users_progress_bar_is_kept_and_a_pickle_is_stock(k):

@@ -38,8 +38,10 @@ def test_prefill_runs_on_fused_ops_and_matches_stock(k, device, subject):
     assert_matches(result, subject.run(stock, device))
     rope = "norm_rope_qk" if subject.family == "qwen3" else "rope_qk"
     # A model this small keeps PyTorch's products on a GPU.
-    gated = "linear_glu" if device == "cpu" else "swiglu"
-    assert [ops[name] for name in ("rmsnorm", "add_rmsnorm", gated, rope)] == [3, 2, 2, 2]
+    if device == "cpu":
+        assert [ops[name] for name in ("rmsnorm", "linear", "linear_glu", rope)] == [5, 4, 2, 2]
+    else:
+        assert [ops[name] for name in ("rmsnorm", "add_rmsnorm", "swiglu", rope)] == [3, 2, 2, 2]
 
 
 @each_subject

@@ -85,7 +85,7 @@ def test_a_later_release_that_changes_a_module_gets_smaller_patches(k, monkeypat
     assert {entry.detail for entry in k.patch(model).skipped} == {reason}
     result, ops = counted(lambda: LLAMA.run(model, "cpu"))
     assert_matches(result, expected)
-    assert (ops["swiglu"], ops["add_rmsnorm"]) == (0, 2)
+    assert (ops["swiglu"], ops["linear_glu"], ops["rope_qk"]) == (0, 0, 2)
 
 
 def test_a_class_that_another_library_changed_is_left_alone(k, monkeypatch):

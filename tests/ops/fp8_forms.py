@@ -114,9 +114,8 @@ class Form(NamedTuple):
 
 
 def to_fp8(ops, t):
-    (weight, scales, norms), bias = t.layers[0]
-    reach = torch.stack((norms.max(), bias.abs().max()))
-    return ops.linear_to_fp8(*t.x, weight, scales, bias, reach, GELU_TANH, t.float16)
+    weight, bias = t.layers[0]
+    return ops.linear_to_fp8(*t.x, *weight, bias, GELU_TANH, t.float16)
 
 
 FORMS = [

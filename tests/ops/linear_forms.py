@@ -91,6 +91,12 @@ FORMS = [
         lambda f, x, wq, bq, wk, wv, bv: (linear(x, wq, bq), linear(x, wk), linear(x, wv, bv)),
     ),
     Form(
+        "kv",
+        "BSK NK N HK",
+        lambda k, x, wk, bk, wv: private(k, "linear_kv", x, wk, bk, wv, None),
+        lambda f, x, wk, bk, wv: (linear(x, wk, bk), linear(x, wv)),
+    ),
+    Form(
         "swiglu",
         "BSK NK NK",
         lambda k, x, gate, up: private(k, "linear_glu", x, gate, None, up, None, SILU),

@@ -105,6 +105,24 @@ def test_products_of_any_size(k, fp8_device, form, sizes):
     form.check(k, Inputs.draw(k, sizes, torch.bfloat16, fp8_device))
 
 
+@each_form
+def test_factors_without_scales_are_quantized_by_the_product(k, fp8_device, form):
+    inputs = Inputs.draw(k, (2, 37, 48, 80), torch.bfloat16, fp8_device)
+
+    def given_as(make):
+        def factor(rows):
+            return make(restored(*rows).bfloat16())
+
+        return inputs._replace(
+            x=factor(inputs.x), layers=[(factor(each), bias) for each, bias in inputs.layers]
+        )
+
+    ahead = form.call(k.ops.fp8, given_as(k.ops.fp8.quantize))
+    inside = form.call(k.ops.fp8, given_as(lambda rows: (rows, None, None)))
+    for first, second in zip(as_tuple(ahead), as_tuple(inside), strict=True):
+        assert torch.equal(first.float(), second.float())
+
+
 def test_an_output_that_reaches_its_bound_is_not_clamped(k, fp8_device):
     inputs = Inputs.draw(k, (1, 32, 32, 64), torch.bfloat16, fp8_device)
     # Every token is a row of the weights, and all its values but one round upwards.

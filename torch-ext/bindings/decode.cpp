@@ -57,8 +57,7 @@ class Step : public Product {
     Tensor out = allocate(x_, {p_.tokens, 1, queries.features / head_size, head_size});
     queries.out = out.mutable_data_ptr();
     for (const Layer* layer : {&k, &v}) {
-      gemm::Projection& projection = add(*layer);
-      require(projection.features == cache_features_, layer->weight_name, "must have the heads of the cache");
+      gemm::Projection& projection = add(*layer, cache_features_);
       if (p_.append.norms[0].weight)
         projection.out = before_norms_.emplace_back(allocate(x_, sizes_)).mutable_data_ptr();
     }

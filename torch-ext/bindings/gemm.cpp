@@ -26,6 +26,15 @@ std::tuple<Tensor, Tensor, Tensor> linear_qkv(const Tensor& x, const Tensor& q_w
   return {q, k, v};
 }
 
+std::tuple<Tensor, Tensor> linear_kv(const Tensor& x, const Tensor& k_weight, const OptionalTensor& k_bias,
+                                     const Tensor& v_weight, const OptionalTensor& v_bias, int64_t arch) {
+  Product product(x, 0);
+  Tensor k = product.project({"k_weight", k_weight, "k_bias", k_bias});
+  Tensor v = product.project({"v_weight", v_weight, "v_bias", v_bias});
+  product.run(arch);
+  return {k, v};
+}
+
 Tensor linear_glu(const Tensor& x, const Tensor& gate_weight, const OptionalTensor& gate_bias,
                   const Tensor& up_weight, const OptionalTensor& up_bias, int64_t activation, int64_t arch) {
   Product product(x, activation);

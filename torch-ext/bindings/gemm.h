@@ -16,6 +16,9 @@ std::tuple<Tensor, Tensor, Tensor> linear_qkv(const Tensor& x, const Tensor& q_w
                                               const OptionalTensor& k_bias, const Tensor& v_weight,
                                               const OptionalTensor& v_bias, int64_t arch);
 
+std::tuple<Tensor, Tensor> linear_kv(const Tensor& x, const Tensor& k_weight, const OptionalTensor& k_bias,
+                                     const Tensor& v_weight, const OptionalTensor& v_bias, int64_t arch);
+
 Tensor linear_glu(const Tensor& x, const Tensor& gate_weight, const OptionalTensor& gate_bias,
                   const Tensor& up_weight, const OptionalTensor& up_bias, int64_t activation, int64_t arch);
 

@@ -1,30 +1,53 @@
 #include "bindings/gemm_fp8.h"
 
 #include "bindings/product.h"
+#include "bindings/quantize.h"
 
 namespace ltx::bindings {
 namespace {
 
+// A factor of a product, in e4m3.
+struct Rows {
+  Tensor values, scales;
+  OptionalTensor norms;
+
+  static Rows of(const Tensor& values, const OptionalTensor& scales, const OptionalTensor& norms = {}) {
+    if (scales) return {values, *scales, norms};
+    auto [own_values, own_scales, own_norms] = quantize(values);
+    return {own_values, own_scales, own_norms};
+  }
+};
+
+// A layer whose weight may still have to be quantised.
+struct Fp8Layer {
+  const char* weight_name;
+  Rows weight;
+  const char* bias_name;
+  const OptionalTensor& bias;
+
+  operator Layer() const { return {weight_name, weight.values, bias_name, bias}; }
+};
+
 class Fp8Product : Product {
  public:
-  Fp8Product(const Tensor& x, const Tensor& scales, int64_t activation, bool float16)
-      : Product(x, activation, float16 ? Dtype::kFloat16 : Dtype::kBFloat16) {
-    scaled_.x_scales = floats_of("x_scales", scales, p_.tokens);
+  // x must outlive it.
+  Fp8Product(const Rows& x, int64_t activation, bool float16)
+      : Product(x.values, activation, float16 ? Dtype::kFloat16 : Dtype::kBFloat16) {
+    scaled_.x_scales = floats_of("x_scales", x.scales, p_.tokens);
   }
 
   using Product::gate_and_add;
 
-  Tensor project(const Layer& layer, const Tensor& scales) {
+  Tensor project(const Fp8Layer& layer) {
     Tensor out = Product::project(layer);
-    add_scales(layer, scales);
+    add_scales(layer);
     return out;
   }
 
   // Returns the output's e4m3 values and their scales.
-  std::tuple<Tensor, Tensor> project_to_fp8(const Layer& layer, const Tensor& scales, const Tensor& x_norms,
-                                            const Tensor& reach) {
+  std::tuple<Tensor, Tensor> project_to_fp8(const Fp8Layer& layer, const OptionalTensor& x_norms) {
     gemm::Projection& projection = add(layer);
-    add_scales(layer, scales);
+    add_scales(layer);
     require(projection.features > 0 && projection.features % 16 == 0, layer.weight_name,
             "must have a multiple of 16 rows");
     Tensor out = allocate_fp8(x_, sizes_);
@@ -32,13 +55,15 @@ class Fp8Product : Product {
     projection.out = out.mutable_data_ptr();
     scaled_.out_scales = static_cast<float*>(out_scales.mutable_data_ptr());
     scaled_.x_norms = floats_of("x_norms", x_norms, p_.tokens);
-    scaled_.reach = floats_of("reach", reach, 2);
+    scaled_.weight_norms = floats_of("weight_norms", layer.weight.norms, projection.features);
+    scaled_.reach =
+        static_cast<float*>(held_.emplace_back(allocate(x_, {2}, Dtype::kFloat32)).mutable_data_ptr());
     return {out, out_scales};
   }
 
-  void multiply_by(const Layer& layer, const Tensor& scales) {
+  void multiply_by(const Fp8Layer& layer) {
     Product::multiply_by(layer);
-    add_scales(layer, scales);
+    add_scales(layer);
   }
 
   void run() {
@@ -51,65 +76,76 @@ class Fp8Product : Product {
   }
 
  private:
-  void add_scales(const Layer& layer, const Tensor& scales) {
+  void add_scales(const Fp8Layer& layer) {
     require(sizes_.back() % 8 == 0, layer.weight_name, "must have a multiple of 8 rows");
-    scaled_.weight_scales[p_.count - 1] = floats_of("weight_scales", scales, sizes_.back());
+    held_.push_back(layer.weight.values);
+    scaled_.weight_scales[p_.count - 1] = floats_of("weight_scales", layer.weight.scales, sizes_.back());
   }
 
-  const float* floats_of(const char* name, const Tensor& tensor, int64_t count) const {
-    device_.require_here(name, tensor);
-    if (dtype_of(name, tensor) != Dtype::kFloat32 || !tensor.is_contiguous() || tensor.numel() != count) {
+  const float* floats_of(const char* name, const OptionalTensor& tensor, int64_t count) {
+    if (!tensor || dtype_of(name, *tensor) != Dtype::kFloat32 || !tensor->is_contiguous() ||
+        tensor->numel() != count) {
       fail(name, "must be " + std::to_string(count) + " contiguous float32 values");
     }
-    return static_cast<const float*>(tensor.const_data_ptr());
+    device_.require_here(name, *tensor);
+    return static_cast<const float*>(held_.emplace_back(*tensor).const_data_ptr());
   }
 
   gemm::Fp8Params scaled_;
+  std::vector<Tensor> held_;  // until the launch
 };
 
 }  // namespace
 
-Tensor linear_fp8(const Tensor& x, const Tensor& x_scales, const Tensor& weight, const Tensor& weight_scales,
-                  const OptionalTensor& bias, int64_t activation, const OptionalTensor& gate,
-                  const OptionalTensor& gate_table, const OptionalTensor& residual, bool float16) {
-  Fp8Product product(x, x_scales, activation, float16);
-  Tensor out = product.project({"weight", weight, "bias", bias}, weight_scales);
+Tensor linear_fp8(const Tensor& x, const OptionalTensor& x_scales, const Tensor& weight,
+                  const OptionalTensor& weight_scales, const OptionalTensor& bias, int64_t activation,
+                  const OptionalTensor& gate, const OptionalTensor& gate_table,
+                  const OptionalTensor& residual, bool float16) {
+  const Rows rows = Rows::of(x, x_scales);
+  Fp8Product product(rows, activation, float16);
+  Tensor out = product.project({"weight", Rows::of(weight, weight_scales), "bias", bias});
   product.gate_and_add(gate, gate_table, residual);
   product.run();
   return out;
 }
 
-std::tuple<Tensor, Tensor, Tensor> linear_qkv_fp8(const Tensor& x, const Tensor& x_scales,
-                                                  const Tensor& q_weight, const Tensor& q_scales,
+std::tuple<Tensor, Tensor, Tensor> linear_qkv_fp8(const Tensor& x, const OptionalTensor& x_scales,
+                                                  const Tensor& q_weight, const OptionalTensor& q_scales,
                                                   const OptionalTensor& q_bias, const Tensor& k_weight,
-                                                  const Tensor& k_scales, const OptionalTensor& k_bias,
-                                                  const Tensor& v_weight, const Tensor& v_scales,
+                                                  const OptionalTensor& k_scales,
+                                                  const OptionalTensor& k_bias, const Tensor& v_weight,
+                                                  const OptionalTensor& v_scales,
                                                   const OptionalTensor& v_bias, bool float16) {
-  Fp8Product product(x, x_scales, 0, float16);
-  Tensor q = product.project({"q_weight", q_weight, "q_bias", q_bias}, q_scales);
-  Tensor k = product.project({"k_weight", k_weight, "k_bias", k_bias}, k_scales);
-  Tensor v = product.project({"v_weight", v_weight, "v_bias", v_bias}, v_scales);
+  const Rows rows = Rows::of(x, x_scales);
+  Fp8Product product(rows, 0, float16);
+  Tensor q = product.project({"q_weight", Rows::of(q_weight, q_scales), "q_bias", q_bias});
+  Tensor k = product.project({"k_weight", Rows::of(k_weight, k_scales), "k_bias", k_bias});
+  Tensor v = product.project({"v_weight", Rows::of(v_weight, v_scales), "v_bias", v_bias});
   product.run();
   return {q, k, v};
 }
 
-Tensor linear_glu_fp8(const Tensor& x, const Tensor& x_scales, const Tensor& gate_weight,
-                      const Tensor& gate_scales, const OptionalTensor& gate_bias, const Tensor& up_weight,
-                      const Tensor& up_scales, const OptionalTensor& up_bias, int64_t activation,
-                      bool float16) {
-  Fp8Product product(x, x_scales, activation, float16);
-  Tensor out = product.project({"gate_weight", gate_weight, "gate_bias", gate_bias}, gate_scales);
-  product.multiply_by({"up_weight", up_weight, "up_bias", up_bias}, up_scales);
+Tensor linear_glu_fp8(const Tensor& x, const OptionalTensor& x_scales, const Tensor& gate_weight,
+                      const OptionalTensor& gate_scales, const OptionalTensor& gate_bias,
+                      const Tensor& up_weight, const OptionalTensor& up_scales, const OptionalTensor& up_bias,
+                      int64_t activation, bool float16) {
+  const Rows rows = Rows::of(x, x_scales);
+  Fp8Product product(rows, activation, float16);
+  Tensor out = product.project({"gate_weight", Rows::of(gate_weight, gate_scales), "gate_bias", gate_bias});
+  product.multiply_by({"up_weight", Rows::of(up_weight, up_scales), "up_bias", up_bias});
   product.run();
   return out;
 }
 
-std::tuple<Tensor, Tensor> linear_to_fp8(const Tensor& x, const Tensor& x_scales, const Tensor& x_norms,
-                                         const Tensor& weight, const Tensor& weight_scales,
-                                         const OptionalTensor& bias, const Tensor& reach, int64_t activation,
-                                         bool float16) {
-  Fp8Product product(x, x_scales, activation, float16);
-  auto out = product.project_to_fp8({"weight", weight, "bias", bias}, weight_scales, x_norms, reach);
+std::tuple<Tensor, Tensor> linear_to_fp8(const Tensor& x, const OptionalTensor& x_scales,
+                                         const OptionalTensor& x_norms, const Tensor& weight,
+                                         const OptionalTensor& weight_scales,
+                                         const OptionalTensor& weight_norms, const OptionalTensor& bias,
+                                         int64_t activation, bool float16) {
+  const Rows rows = Rows::of(x, x_scales, x_norms);
+  Fp8Product product(rows, activation, float16);
+  auto out = product.project_to_fp8({"weight", Rows::of(weight, weight_scales, weight_norms), "bias", bias},
+                                    rows.norms);
   product.run();
   return out;
 }

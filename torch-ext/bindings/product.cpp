@@ -41,8 +41,7 @@ Tensor Product::project(const Layer& layer) {
 }
 
 void Product::multiply_by(const Layer& layer) {
-  require(add(layer).features == p_.projections[0].features, layer.weight_name,
-          "must have the shape of gate_weight");
+  add(layer, p_.projections[0].features);
   p_.paired = true;
 }
 
@@ -71,10 +70,12 @@ void Product::run(int64_t arch) {
   check("linear", gemm::linear(p_, gemm::make_plan(p_, facts), facts, device_.stream()));
 }
 
-gemm::Projection& Product::add(const Layer& layer) {
+gemm::Projection& Product::add(const Layer& layer, std::optional<int64_t> features) {
   const auto& [weight_name, weight, bias_name, bias] = layer;
   require(weight.dim() == 2 && weight.size(1) == p_.depth << fp8_ && weight.size(0) <= kMaxCount / 4,
           weight_name, "must be [N, K], with x's K");
+  if (features && weight.size(0) != *features)
+    fail(weight_name, "must have " + std::to_string(*features) + " rows");
   gemm::Projection& projection = p_.projections[p_.count++];
   sizes_.back() = projection.features = weight.size(0);
   projection.weight = factor_of(weight_name, weight);

@@ -26,7 +26,7 @@ class Product {
   void run(int64_t arch);
 
  protected:
-  gemm::Projection& add(const Layer& layer);
+  gemm::Projection& add(const Layer& layer, std::optional<int64_t> features = std::nullopt);
   // False if the outputs are empty.
   bool has_work() const;
   void require_like_output(const char* name, const Tensor& tensor) const;

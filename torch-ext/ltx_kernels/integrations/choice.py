@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 
 from ..reference.fp8 import MAX_WIDTH
-from .plain import are_alike, is_autocast, is_plain_linear, needs_gradients
+from .plain import are_alike, is_autocast, is_plain_linear, linear_parameters, needs_gradients
 
 TUNED_HEAD_SIZES = (64, 128)
+MAX_VECTOR_TOKENS = 16
 # With fewer, a product has too few tiles for a kernel that does not split its sums.
 MIN_PRODUCT_TOKENS = 1024
 MIN_PRODUCT_OUTPUTS = 1024 * 2048
+# Several layers in one launch have more tiles, and save launches too.
+MIN_JOINT_TOKENS = 128
+MIN_JOINT_OUTPUTS = 256 * 4096
 MIN_CPU_PRODUCT_TOKENS = 32  # the reference widens the weights on every call
-# The major versions of the GPUs that get FP8. Hopper's kernels join once they have passed on one; until then
-# tests and benchmarks set this.
-FP8_GPUS: tuple[int, ...] = ()
+HOPPER = 9
 
 
 def takes_our_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
@@ -31,52 +33,77 @@ def takes_our_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
         return head_size % 8 == 0 and head_size <= max(TUNED_HEAD_SIZES)
     if query.dtype == torch.float32 or head_size not in TUNED_HEAD_SIZES:
         return False
-    major = _major(query.device)
-    if queries == 1:
-        return major >= 8 or query.dtype == torch.float16
-    return major == 9
+    return _has_tensor_cores(query) if queries == 1 else _major(query.device) == HOPPER
 
 
 def takes_our_product(x: Tensor, *layers: Any) -> bool:
     """For one launch over `layers`, which all take x."""
-    tokens = x.numel() // max(x.shape[-1], 1)
-    if tokens < (MIN_CPU_PRODUCT_TOKENS if x.is_cpu else MIN_PRODUCT_TOKENS):
+    tokens = _tokens(x)
+    if x.is_cpu:
+        return tokens >= MIN_CPU_PRODUCT_TOKENS and _features(x, layers) > 0
+    if not x.is_cuda or x.dtype == torch.float32:
         return False
-    features = 0
-    for layer in layers:
-        if not is_plain_linear(layer, x) or needs_gradients(x, layer.weight, layer.bias):
-            return False
-        rows, depth = layer.weight.shape
-        if rows % 8 or depth % 8 or not rows:
-            return False
-        features += rows
-    return x.is_cpu or (
-        x.dtype != torch.float32 and tokens * features >= MIN_PRODUCT_OUTPUTS and _major(x.device) == 9
+    if tokens <= MAX_VECTOR_TOKENS:
+        return _has_tensor_cores(x) and _features(x, layers) > 0
+    is_joint = len(layers) > 1
+    return (
+        tokens >= (MIN_JOINT_TOKENS if is_joint else MIN_PRODUCT_TOKENS)
+        and _major(x.device) == HOPPER
+        and tokens * _features(x, layers) >= (MIN_JOINT_OUTPUTS if is_joint else MIN_PRODUCT_OUTPUTS)
     )
 
 
 def takes_fp8(x: Tensor, *layers: Any) -> bool:
     """For a patch that was asked for FP8. x may be any tensor with the input's tokens, dtype and device."""
-    return (
-        not torch.is_grad_enabled()
-        and x.dtype != torch.float32
-        and takes_our_product(x, *layers)
-        and all(
-            layer.weight.shape[1] % 16 == 0 and 0 < layer.weight.shape[1] <= MAX_WIDTH for layer in layers
-        )
-        and (x.is_cpu or _major(x.device) in FP8_GPUS)
-    )
+    return takes_our_product(x, *layers) and allows_fp8(x, *layers)
+
+
+def allows_fp8(x: Tensor, *layers: Any) -> bool:
+    """As `takes_fp8`, once `takes_our_product` has said yes."""
+    if torch.is_grad_enabled() or x.dtype == torch.float32 or (x.is_cuda and _tokens(x) < MIN_PRODUCT_TOKENS):
+        return False
+    for layer in layers:
+        depth = layer.weight.shape[1]
+        if depth % 16 or not 0 < depth <= MAX_WIDTH:
+            return False
+    return True
 
 
 def fp8_objection(gpu: torch.device) -> str | None:
-    major = _major(gpu)
-    if major in FP8_GPUS:
-        return None
-    return "its kernels have not run on a GPU yet" if major == 9 else "it needs a Hopper GPU"
+    return None if torch.cuda.get_device_properties(gpu).major == HOPPER else "it needs a Hopper GPU"
+
+
+def _tokens(x: Tensor) -> int:
+    return x.numel() // max(x.shape[-1], 1)
+
+
+def _features(x: Tensor, layers: tuple[Any, ...]) -> int:
+    """Of all the layers together, or zero if our kernels cannot stand in for one of them."""
+    features = 0
+    for layer in layers:
+        if not is_plain_linear(layer, x):
+            return 0
+        weight, bias = linear_parameters(layer)
+        rows, depth = weight.shape
+        if rows % 8 or depth % 8 or not rows or needs_gradients(x, weight, bias):
+            return 0
+        features += rows
+    return features
+
+
+_MAJORS: dict[torch.device, int] = {}  # asking PyTorch takes as long as all of a product's other checks
 
 
 def _major(gpu: torch.device) -> int:
-    return torch.cuda.get_device_properties(gpu).major
+    if torch.compiler.is_compiling():
+        return torch.cuda.get_device_properties(gpu).major
+    if gpu not in _MAJORS:
+        _MAJORS[gpu] = torch.cuda.get_device_properties(gpu).major
+    return _MAJORS[gpu]
+
+
+def _has_tensor_cores(x: Tensor) -> bool:
+    return x.dtype == torch.float16 or _major(x.device) >= 8
 
 
 def _is_mask_of_keys(mask: Tensor, query: Tensor) -> bool:

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops.fp8 import linear_fp8, linear_glu_fp8, linear_qkv_fp8, linear_to_fp8, quantize
+from ..ops.fp8 import linear_fp8, linear_glu_fp8, linear_qkv_fp8, linear_to_fp8
 from .fp8_weights import fp8_weight
 
 
 class Quantized(NamedTuple):
-    """Stands for a 16-bit tensor on its way into a product."""
+    """Stands for a 16-bit tensor on its way into a product. Without scales, the product quantises it."""
 
     dtype: torch.dtype
     values: Tensor
-    scales: Tensor
+    scales: Tensor | None = None
     norms: Tensor | None = None
 
     @classmethod
     def of(cls, x: Tensor | Quantized) -> Quantized:
-        return x if isinstance(x, Quantized) else cls(x.dtype, *quantize(x))
+        return x if isinstance(x, Quantized) else cls(x.dtype, x)
 
     @property
     def shape(self) -> torch.Size:
@@ -56,8 +56,5 @@ def project_glu(gate: Any, up: Any, x: Quantized, activation: int) -> Tensor:
 
 
 def project_to_fp8(layer: Any, x: Quantized, activation: int) -> Quantized:
-    values, scales, reach = fp8_weight(layer, with_reach=True)
     rows = (x.values, x.scales, x.norms)
-    return Quantized(
-        x.dtype, *linear_to_fp8(*rows, values, scales, layer.bias, reach, activation, x.is_float16)
-    )
+    return Quantized(x.dtype, *linear_to_fp8(*rows, *fp8_weight(layer), layer.bias, activation, x.is_float16))

@@ -16,17 +16,11 @@ from ..ops.fp8 import quantize
 
 
 class Weight(NamedTuple):
+    """Without scales it is the layer's own, which the product quantises for itself."""
+
     values: Tensor
-    scales: Tensor
-    reach: Tensor | None  # as linear_to_fp8 takes it
-
-
-def _quantized(layer: nn.Linear, with_reach: bool) -> Weight:
-    values, scales, norms = quantize(layer.weight)
-    if not with_reach:
-        return Weight(values, scales, None)
-    largest_bias = norms.new_zeros(()) if layer.bias is None else layer.bias.abs().amax()
-    return Weight(values, scales, torch.stack((norms.amax(), largest_bias)))
+    scales: Tensor | None = None
+    norms: Tensor | None = None
 
 
 class _Store:
@@ -39,26 +33,25 @@ class _Store:
             for layer in model.modules()
             if type(layer) is nn.Linear
         }
-        self.weights: dict[tuple[nn.Linear, bool], Weight] = {}
+        self.weights: dict[nn.Linear, Weight] = {}
 
-    def get(self, layer: nn.Linear, with_reach: bool) -> Weight:
-        key = layer, with_reach
-        if key not in self.weights:
+    def get(self, layer: nn.Linear) -> Weight:
+        if layer not in self.weights:
             if self.homes.get(layer) != layer.weight.device:
-                return _quantized(*key)
-            self.weights[key] = _quantized(*key)
-        return self.weights[key]
+                return Weight(layer.weight)
+            self.weights[layer] = Weight(*quantize(layer.weight))
+        return self.weights[layer]
 
 
 _STORE: ContextVar[_Store | None] = ContextVar("fp8_weights", default=None)
 
 
-def fp8_weight(layer: nn.Linear, with_reach: bool = False) -> Weight:
+def fp8_weight(layer: nn.Linear) -> Weight:
     # A graph outlives the call that records it, so it has to make its own.
-    if torch.compiler.is_compiling() or (layer.weight.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return _quantized(layer, with_reach)
-    store = _STORE.get()
-    return _quantized(layer, with_reach) if store is None else store.get(layer, with_reach)
+    store = None if torch.compiler.is_compiling() else _STORE.get()
+    if store is None or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        return Weight(layer.weight)
+    return store.get(layer)
 
 
 class _KeepingBar:

@@ -11,13 +11,11 @@ import torch
 from torch import nn
 
 from ..ops.norms import rmsnorm
-from . import choice, forwards, fp8_weights, generation, llama, ltx_video
+from . import choice, forwards, fp8_weights, generation
+from .families import FAMILIES, SUPPORTED
 from .family import Family
 from .forwards import Patch
 from .report import Entry, Report
-
-FAMILIES = (ltx_video.FAMILY, llama.FAMILY)
-SUPPORTED = "LTX-Video, Llama, Mistral, Qwen2 and Qwen3"
 
 
 class _Found(NamedTuple):
@@ -142,7 +140,7 @@ def patch(target: object, *, fp8: bool = False, strict: bool = False, paths: obj
     if no_fp8:
         note += f"\nFP8 is skipped: {no_fp8}."
     elif fp8:
-        note += "\nLarge products run in FP8" + ("." if gpus or choice.FP8_GPUS else ", on the CPU only.")
+        note += "\nLarge products run in FP8."
     report = Report("cuda" if gpus else "cpu", note, tuple(patched), (*refused, *look_alikes))
     if not patched:
         message = f"nothing to patch in {type(target).__name__}; ltx-kernels supports {SUPPORTED}\n{report}"

@@ -98,6 +98,14 @@ def is_plain_linear(module: Any, x: Tensor) -> bool:
     return (
         type(module) is nn.Linear
         and runs_stock(module)
-        and are_alike(x, module.weight, module.bias)
+        and "weight" in module._parameters
+        and "bias" in module._parameters
+        and are_alike(x, *linear_parameters(module))
         and not is_autocast(x)
     )
+
+
+def linear_parameters(module: Any) -> tuple[Tensor, Tensor | None]:
+    """Of a plain linear layer. `module.weight` takes several times as long, and small steps wait for Python."""
+    parameters = module._parameters
+    return parameters["weight"], parameters["bias"]

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..ops.unchecked import linear, linear_qkv
+from ..ops.unchecked import linear, linear_kv, linear_qkv
 from ..reference.linear import NO_ACTIVATION
 from . import fp8 as narrow
-from .choice import takes_fp8, takes_our_product
+from .choice import allows_fp8, takes_fp8, takes_our_product
 from .fp8 import Quantized
-from .plain import are_alike, needs_gradients
+from .plain import are_alike, linear_parameters, needs_gradients
 
 
 def quantized_for(x: Tensor | Quantized, fp8: bool, *layers: Any) -> Tensor | Quantized:
@@ -26,7 +26,7 @@ def project(layer: Any, x: Tensor | Quantized, fp8: bool) -> Tensor:
     if isinstance(x, Quantized):
         return narrow.project(layer, x, NO_ACTIVATION)
     if takes_our_product(x, layer):
-        return linear(x, layer.weight, layer.bias, NO_ACTIVATION, None, None, None, 0)
+        return linear(x, *linear_parameters(layer), NO_ACTIVATION, None, None, None, 0)
     return layer(x)
 
 
@@ -41,8 +41,14 @@ def project_qkv(q: Any, k: Any, v: Any, x: Tensor | Quantized, fp8: bool) -> tup
     if isinstance(x, Quantized):
         return narrow.project_qkv(q, k, v, x)
     if takes_our_product(x, q, k, v):
-        return linear_qkv(x, q.weight, q.bias, k.weight, k.bias, v.weight, v.bias, 0)
+        return linear_qkv(x, *linear_parameters(q), *linear_parameters(k), *linear_parameters(v), 0)
     return q(x), k(x), v(x)
+
+
+def project_kv(k: Any, v: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    if takes_our_product(x, k, v):
+        return linear_kv(x, *linear_parameters(k), *linear_parameters(v), 0)
+    return k(x), v(x)
 
 
 def project_onto(
@@ -54,14 +60,15 @@ def project_onto(
     table: Tensor | None = None,
 ) -> Tensor | None:
     """`residual + (gate + table) * layer(x)`, or None if the caller has to do it in steps."""
-    if not (
-        (isinstance(x, Quantized) or takes_our_product(x, layer))
-        and are_alike(residual, layer.weight, gate, table)
-        and residual.shape == (*x.shape[:-1], layer.weight.shape[0])
-        and not needs_gradients(residual, gate, table)
+    if not (isinstance(x, Quantized) or takes_our_product(x, layer)):
+        return None
+    weight, bias = linear_parameters(layer)
+    if (
+        not are_alike(residual, weight, gate, table)
+        or residual.shape != (*x.shape[:-1], weight.shape[0])
+        or needs_gradients(residual, gate, table)
     ):
         return None
-    x = quantized_for(x, fp8, layer)
-    if isinstance(x, Quantized):
-        return narrow.project(layer, x, NO_ACTIVATION, gate, table, residual)
-    return linear(x, layer.weight, layer.bias, NO_ACTIVATION, gate, table, residual, 0)
+    if isinstance(x, Quantized) or (fp8 and allows_fp8(x, layer)):
+        return narrow.project(layer, Quantized.of(x), NO_ACTIVATION, gate, table, residual)
+    return linear(x, weight, bias, NO_ACTIVATION, gate, table, residual, 0)

@@ -37,7 +37,7 @@ def _like_qkv(x: Tensor, x_scales: Tensor, *others: Any) -> tuple[Tensor, ...]:
 def _like_quantized_product(
     x: Tensor, x_scales: Tensor, x_norms: Tensor, weight: Tensor, *_: object
 ) -> tuple[Tensor, Tensor]:
-    return x.new_empty((*x.shape[:-1], weight.shape[0])), _per_row(x)
+    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=fp8.E4M3), _per_row(x)
 
 
 quantize = _register(fp8.quantize, _like_rows)

@@ -13,6 +13,7 @@ from ..reference import activations, norms, rotary
 from ..reference.attention import attention as attention_reference
 from ..reference.linear import linear as linear_reference
 from ..reference.linear import linear_glu as glu_reference
+from ..reference.linear import linear_kv as kv_reference
 from ..reference.linear import linear_qkv as qkv_reference
 from .registration import like_first_two, register
 
@@ -31,8 +32,8 @@ def _like_product(x: Tensor, weight: Tensor, *_: object) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-def _like_qkv(x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-    return tuple(_like_product(x, weight) for weight in others[:6:2])
+def _like_products(x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    return tuple(_like_product(x, weight) for weight in others[:-1:2])
 
 
 rmsnorm = register(norms.rmsnorm)
@@ -55,5 +56,6 @@ rope_3d = register(rotary.rope_3d)
 attention = register(attention_reference, _like_attention)
 
 linear = register(linear_reference, _like_product)
-linear_qkv = register(qkv_reference, _like_qkv)
+linear_qkv = register(qkv_reference, _like_products)
+linear_kv = register(kv_reference, _like_products)
 linear_glu = register(glu_reference, _like_product)

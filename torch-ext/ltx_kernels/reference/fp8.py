@@ -68,13 +68,18 @@ def adaln_fp8(
 
 def _project(
     x: Tensor,
-    x_scales: Tensor,
+    x_scales: Tensor | None,
     weight: Tensor,
-    weight_scales: Tensor,
+    weight_scales: Tensor | None,
     bias: Tensor | None,
     activation: int,
     float16: bool,
 ) -> Tensor:
+    """A factor that comes without scales is a 16-bit one."""
+    if x_scales is None:
+        x, x_scales, _ = quantize(x)
+    if weight_scales is None:
+        weight, weight_scales, _ = quantize(weight)
     with torch.autocast(x.device.type, enabled=False):
         product = x.float() @ weight.float().T * x_scales[..., None] * weight_scales
     if bias is not None:
@@ -84,9 +89,9 @@ def _project(
 
 def linear_fp8(
     x: Tensor,
-    x_scales: Tensor,
+    x_scales: Tensor | None,
     weight: Tensor,
-    weight_scales: Tensor,
+    weight_scales: Tensor | None,
     bias: Tensor | None,
     activation: int,
     gate: Tensor | None,
@@ -100,15 +105,15 @@ def linear_fp8(
 
 def linear_qkv_fp8(
     x: Tensor,
-    x_scales: Tensor,
+    x_scales: Tensor | None,
     q_weight: Tensor,
-    q_scales: Tensor,
+    q_scales: Tensor | None,
     q_bias: Tensor | None,
     k_weight: Tensor,
-    k_scales: Tensor,
+    k_scales: Tensor | None,
     k_bias: Tensor | None,
     v_weight: Tensor,
-    v_scales: Tensor,
+    v_scales: Tensor | None,
     v_bias: Tensor | None,
     float16: bool,
 ) -> tuple[Tensor, ...]:
@@ -120,12 +125,12 @@ def linear_qkv_fp8(
 
 def linear_glu_fp8(
     x: Tensor,
-    x_scales: Tensor,
+    x_scales: Tensor | None,
     gate_weight: Tensor,
-    gate_scales: Tensor,
+    gate_scales: Tensor | None,
     gate_bias: Tensor | None,
     up_weight: Tensor,
-    up_scales: Tensor,
+    up_scales: Tensor | None,
     up_bias: Tensor | None,
     activation: int,
     float16: bool,
@@ -137,16 +142,21 @@ def linear_glu_fp8(
 
 def linear_to_fp8(
     x: Tensor,
-    x_scales: Tensor,
-    x_norms: Tensor,
+    x_scales: Tensor | None,
+    x_norms: Tensor | None,
     weight: Tensor,
-    weight_scales: Tensor,
+    weight_scales: Tensor | None,
+    weight_norms: Tensor | None,
     bias: Tensor | None,
-    reach: Tensor,
     activation: int,
     float16: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`reach` is the largest norm of a row of weights, then the largest |bias|: they bound a row's values."""
-    scales = _scale_for(ROUNDING_MARGIN * (x_norms * reach[0] + reach[1]))
+    """A row's scale comes from a bound on its values: |x| |w| + |b|."""
+    if x_scales is None or x_norms is None:
+        x, x_scales, x_norms = quantize(x)
+    if weight_scales is None or weight_norms is None:
+        weight, weight_scales, weight_norms = quantize(weight)
+    largest_bias = 0.0 if bias is None else bias.abs().amax().float()
+    scales = _scale_for(ROUNDING_MARGIN * (x_norms * weight_norms.amax() + largest_bias))
     values = _project(x, x_scales, weight, weight_scales, bias, activation, float16)
     return _round(values / scales[..., None]), scales

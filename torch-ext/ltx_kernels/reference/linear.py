@@ -54,6 +54,12 @@ def linear_qkv(
     )
 
 
+def linear_kv(
+    x: Tensor, k_weight: Tensor, k_bias: Tensor | None, v_weight: Tensor, v_bias: Tensor | None, arch: int
+) -> tuple[Tensor, Tensor]:
+    return _project(x, k_weight, k_bias).to(x.dtype), _project(x, v_weight, v_bias).to(x.dtype)
+
+
 def linear_glu(
     x: Tensor,
     gate_weight: Tensor,

@@ -13,7 +13,7 @@ from ..forwards import Patch, code_objection
 from ..fp8 import Quantized
 from ..norms import fusable_rmsnorm
 from ..plain import are_alike, is_idle_dropout
-from ..products import project, project_qkv
+from ..products import project, project_kv, project_qkv
 from .hidden import Hidden, Modulation, add_projection
 from .rotary import tables_for
 
@@ -83,7 +83,8 @@ class Attention(Patch):
         if context is None:
             query, key, value = project_qkv(attn.to_q, attn.to_k, attn.to_v, x, self.fp8)
         else:
-            query, key, value = project(attn.to_q, x, self.fp8), attn.to_k(context), attn.to_v(context)
+            query = project(attn.to_q, x, self.fp8)
+            key, value = project_kv(attn.to_k, attn.to_v, context)
         query, key = self._norm_and_rotate(query, key, rotary)
         query, key, value = (each.view(*each.shape[:2], attn.heads, -1) for each in (query, key, value))
         return self._attend(query, key, value, mask).flatten(2)
