@@ -137,6 +137,7 @@ def replay_on_the_cpu(k, monkeypatch):
     graphs = k.integrations.generation.graphs
     monkeypatch.setattr(graphs, "can_replay", lambda device: True)
     monkeypatch.setattr(graphs, "_side_stream", _CpuStream)
+    monkeypatch.setattr(graphs, "_early_stream", _CpuStream)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", CpuGraph)
     monkeypatch.setattr(torch.cuda, "current_stream", _CpuStream)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: bool(CpuGraph.recording))

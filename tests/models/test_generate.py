@@ -208,6 +208,24 @@ def test_the_signature_is_the_stock_one(k):
         twins.ours.generate(prompt_of("cpu"), max_new_tokenz=3)
 
 
+def test_a_step_that_was_started_for_nothing_leaves_no_trace(k, graph_device, monkeypatch):
+    twins, graphs, replays = Twins(k, graph_device), k.integrations.generation.graphs, []
+    replay = graphs.Graph.replay
+    monkeypatch.setattr(graphs.Graph, "replay", lambda graph: replays.append(1) or replay(graph))
+
+    def ends(input_ids, scores, **_):
+        return torch.full_like(input_ids[:, 0], input_ids.shape[1] == 17, dtype=torch.bool)
+
+    ours, stock = twins.check(stopping_criteria=[ends], return_dict_in_generate=True)
+    assert len(replays) == twins.latest.replayed_steps + 1
+    name = cache_name(twins.stock)
+    assert ours[name].layers[0].keys.shape == stock[name].layers[0].keys.shape
+    twins.check(stopping_criteria=[ends])
+    replays.clear()
+    twins.check()  # on the graph that was kept, up to max_new_tokens
+    assert len(replays) == twins.latest.replayed_steps == STEPS
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_real_smollm2_layers(k, device, dtype):
     """Token i stands for the layers' recorded input i, and the model is made to write them in order."""

@@ -30,9 +30,21 @@ class Decoder:
         self._cache, self._shelf, self._outcome = cache, shelf, outcome
         self._tenancy: caches.Tenancy | None = None
         self._recorder, self._step = shelf.take()
+        self._early: graphs.EarlyReplay | None = None
+
+    def start_early(self, input_ids: Tensor) -> None:
+        """Starts the step that the next `decode` would, if a replay is all that it takes."""
+        step, tenancy = self._step, self._tenancy
+        if step is None or step.graph is None or tenancy is None or tenancy.is_full():
+            return
+        if self._has_fixed_rope and graphs.can_replay(self._device):
+            step.tokens.copy_(input_ids.select(1, -1))
+            self._early = graphs.EarlyReplay(step.graph, self._device)
+            self._early.start()
 
     def decode(self, input_ids: Tensor, arguments: Mapping[str, Any]) -> Tensor:
         """The logits after the last of `input_ids`. If it raises `NotCovered`, the cache is as it was."""
+        logits = self._join_early()
         if self._tenancy is not None and self._tenancy.is_full():
             self._tenancy = self._step = None  # the cache's views keep each buffer until it has been copied
         if self._tenancy is None or self._step is None:
@@ -40,9 +52,10 @@ class Decoder:
         step, tenancy = self._step, self._tenancy
         if not self._has_fixed_rope:
             rotations.fill(step.rotations[tenancy.end, None], self._weights.rotary, arguments["position_ids"])
-        step.tokens.copy_(input_ids.select(1, -1))
-        is_replayed = self._has_graph(step)
-        logits = step.graph.replay() if is_replayed else step.launch(self._weights)
+        is_replayed = logits is not None or self._has_graph(step)
+        if logits is None:
+            step.tokens.copy_(input_ids.select(1, -1))
+            logits = step.graph.replay() if is_replayed else step.launch(self._weights)
 
         # The GPU is busy now, so the rest is free. A step that should not have run did no harm: it read
         # weights that are held here, and wrote to a slot that the cache does not show yet.
@@ -56,8 +69,14 @@ class Decoder:
 
     def close(self, keep_step: bool) -> None:
         """A step may be kept only if nobody can reach the cache, whose tensors are views of its buffers."""
+        self._join_early()
         step, self._step, self._tenancy = self._step, None, None
         self._shelf.put(self._recorder, step if keep_step else None, self._weights.parameters)
+
+    def _join_early(self) -> Tensor | None:
+        logits = None if self._early is None else self._early.join()
+        self._early = None
+        return logits
 
     def _has_graph(self, step: Step) -> bool:
         if not graphs.can_replay(self._device):

@@ -44,6 +44,12 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
+@functools.cache
+def _early_stream(device: torch.device) -> torch.cuda.Stream:
+    # Of ordinary priority, or a step would starve the few kernels that the host is waiting for.
+    return torch.cuda.Stream(device)
+
+
 class Graph:
     def __init__(self, launch: Callable[[], Tensor], device: torch.device, beside: Graph | None) -> None:
         """Records `launch` without running it. It shares the memory pool of `beside`."""
@@ -63,6 +69,28 @@ class Graph:
     def replay(self) -> Tensor:
         """The next replay overwrites the result."""
         self._graph.replay()
+        return self._result
+
+
+class EarlyReplay:
+    """A replay that follows the work queued so far, and that a wait for the current stream does not include."""
+
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self._graph, self._stream, self._side = (
+            graph,
+            torch.cuda.current_stream(device),
+            _early_stream(device),
+        )
+        self._result: Tensor | None = None
+
+    def start(self) -> None:
+        self._side.wait_stream(self._stream)
+        with torch.cuda.stream(self._side):
+            self._result = self._graph.replay()
+
+    def join(self) -> Tensor | None:
+        """Before anything that the graph touches is used, changed or freed."""
+        self._stream.wait_stream(self._side)
         return self._result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,25 @@ from ..report import Generation
 from .coverage import NotCovered, check_step_arguments
 from .decoder import Decoder
 from .shelf import Shelf
+
+
+class _Criteria:
+    """Stopping criteria that pass on each text which may go on, once they have judged it."""
+
+    def __init__(self, criteria: Any, then: Callable[[Tensor], None]) -> None:
+        self._criteria, self._then, self._max_length = criteria, then, criteria.max_length
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._criteria, name)
+
+    def __iter__(self) -> Any:
+        return iter(self._criteria)
+
+    def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        verdicts = self._criteria(input_ids, *args, **kwargs)
+        if input_ids.shape[1] != self._max_length:
+            self._then(input_ids)
+        return verdicts
 
 
 class StandIn:
@@ -29,6 +49,10 @@ class StandIn:
         return getattr(self._model, name)
 
     def _sample(self, input_ids: Tensor, **arguments: Any) -> Any:
+        # The next step starts before the host waits for the verdict, unless a streamer could then change
+        # the weights under it.
+        if arguments.get("streamer") is None and not arguments.get("synced_gpus"):
+            arguments["stopping_criteria"] = _Criteria(arguments["stopping_criteria"], self._start_early)
         try:
             result = type(self._model)._sample(self, input_ids, **arguments)
             is_cache_returned = not isinstance(result, Tensor)
@@ -64,6 +88,10 @@ class StandIn:
         if fused_logits is None:
             return self._model(**inputs)
         return self._output_class(logits=fused_logits, **self._cache_field)
+
+    def _start_early(self, input_ids: Tensor) -> None:
+        if self._decoder is not None:
+            self._decoder.start_early(input_ids)
 
     def _stop_decoding(self, keep_step: bool = False) -> None:
         decoder, self._decoder = self._decoder, None
