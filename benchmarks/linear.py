@@ -32,7 +32,7 @@ class Shape(NamedTuple):
         sizes = [int(word) if word.isdigit() else 0 for word in words]
         if len(sizes) != 3 or not all(sizes) or sizes[1] % 8 or sizes[2] % 8:
             raise ValueError(
-                f"shape must be tokens,features,depth[,gelu|gated], the last two in multiples of 8, got {text!r}"
+                f"shape must be tokens,features,depth[,gelu|gated], the last two 8 * n, got {text!r}"
             )
         return cls(sizes[0], sizes[1], sizes[2], form)
 

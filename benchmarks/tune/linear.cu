@@ -39,12 +39,12 @@ extern "C" __attribute__((visibility("default"))) const char* run(void* const* t
   p.tokens_per_gate = p.tokens / sizes[4];
   p.residual = {tensors[4], sizes[1]};
 
-#if KERNEL_gemv
-  if (p.tokens > kMaxGemvTokens) return "it takes at most 16 tokens";
-  return launch_gemv<T, Tuned>(p, stream).error;
-#else
   DeviceFacts device;
   if (const Status status = get_device_facts(&device); !status.ok()) return status.error;
+#if KERNEL_gemv
+  if (p.tokens > kMaxGemvTokens) return "it takes at most 16 tokens";
+  return launch_gemv<T, Tuned>(p, device, stream).error;
+#else
   return launch_wgmma<T, Tuned>(p, device, stream).error;
 #endif
 }

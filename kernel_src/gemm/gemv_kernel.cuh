@@ -152,7 +152,8 @@ struct GemvStep {
 
 template <class T, class Tiles, int kTokenTiles, bool kNormed>
 __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
-                             Tiles::kBlocks) void gemv(const __grid_constant__ StepParams p) {
+                             Tiles::kBlocks) void gemv(const __grid_constant__ StepParams p,
+                                                       const uint32_t first_wave) {
   using Step = GemvStep<T, kTokenTiles, kNormed>;
   constexpr int kWarps = Tiles::kWarps, kSteps = Tiles::kSteps, kTokens = 8 * kTokenTiles;
   constexpr int kRoundColumns = kWarps * kSteps * Step::kColumns;
@@ -168,7 +169,7 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
 
   // Only as far as L2: the kernel before this one may still be writing the weights.
   ptx::release_next_grid();
-  if (Tiles::kPrefetchBytes > 0 && lane == 0) {
+  if (blockIdx.x < first_wave && lane == 0) {
 #pragma unroll 1
     for (int row = warp; row < 2 * kGroupRows; row += kWarps) {
       const T* from =
@@ -256,14 +257,15 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
 }
 
 template <class T, class Tiles>
-Status launch_gemv(const StepParams& p, Stream stream) {
+Status launch_gemv(const StepParams& p, const DeviceFacts& device, Stream stream) {
   int blocks = 0;
   for (int output = 0; output < outputs_of(p); ++output) blocks += gemv_blocks(p, output);
   const LaunchShape shape{dim3(blocks), dim3(Tiles::kWarps * kWarpSize)};
+  const uint32_t first_wave = Tiles::kBlocks * device.multiprocessors;
   const Status status = dispatch_bool(p.norm.weight, [&](auto normed) {
     constexpr bool kNormed = decltype(normed)::value;
-    return p.tokens <= 8 ? launch<gemv<T, Tiles, 1, kNormed>>(shape, stream, p)
-                         : launch<gemv<T, Tiles, 2, kNormed>>(shape, stream, p);
+    return p.tokens <= 8 ? launch<gemv<T, Tiles, 1, kNormed>>(shape, stream, p, first_wave)
+                         : launch<gemv<T, Tiles, 2, kNormed>>(shape, stream, p, first_wave);
   });
   if (!status.ok() || !p.append.norms[0].weight) return status;
   const int heads =

@@ -5,8 +5,8 @@
 
 namespace ltx::gemm {
 
-Status launch_sm75(const StepParams& p, const Plan& plan, const DeviceFacts&, Stream stream) {
-  return plan.kernel == Kernel::kGemv ? launch_gemv<__half, GemvTiles>(p, stream)
+Status launch_sm75(const StepParams& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
+  return plan.kernel == Kernel::kGemv ? launch_gemv<__half, GemvTiles>(p, device, stream)
                                       : launch_mma<__half>(p, stream);
 }
 

@@ -5,10 +5,11 @@
 
 namespace ltx::gemm {
 
-Status launch_sm80(const StepParams& p, const Plan& plan, const DeviceFacts&, Stream stream) {
+Status launch_sm80(const StepParams& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
   return dispatch_half_dtype(p.dtype, [&](auto element) {
     using T = decltype(element);
-    return plan.kernel == Kernel::kGemv ? launch_gemv<T, GemvTiles>(p, stream) : launch_mma<T>(p, stream);
+    return plan.kernel == Kernel::kGemv ? launch_gemv<T, GemvTiles>(p, device, stream)
+                                        : launch_mma<T>(p, stream);
   });
 }
 

@@ -48,7 +48,6 @@ struct WgmmaTiles {
   // A Scheduler group has this many units of tokens, or more if their x is smaller than this.
   static constexpr int kGroupTiles = kAbreast == 1 ? 8 : kTokens <= 192 ? 6 : 5;
   static constexpr int kGroupBytes = 12 << 20;
-  static constexpr bool kLate = false, kPass = true;
 };
 
 // Calls `body` with each WgmmaTiles that is compiled.

@@ -17,7 +17,6 @@ namespace ltx::gemm {
 
 struct TensorMaps {
   CUtensorMap x, weights[kMaxProjections], outputs[kMaxProjections], gate, residual;
-  bool outputs_pass;  // they are too large to stay in L2, and should not push x out of it
 };
 
 constexpr bool has_token_gate(const Params& p) {
@@ -176,9 +175,8 @@ class WgmmaLinear<T, Tiles, P>::Mover : WgmmaLinear {
   __device__ __forceinline__ void store(const Tile& tile) const {
     const CUtensorMap& output = maps.outputs[tile.output];
     const bool narrow = has_fp8_output(p);  // its map counts pairs
-    ptx::store_box(output, {tile.first_feature >> narrow, tile.first_token, 0, 0}, slab(0),
-                   maps.outputs_pass);
-    if (!narrow && !p.paired) ptx::store_box(output, box(tile, 1), slab(1), maps.outputs_pass);
+    ptx::store_box(output, {tile.first_feature >> narrow, tile.first_token, 0, 0}, slab(0));
+    if (!narrow && !p.paired) ptx::store_box(output, box(tile, 1), slab(1));
     ptx::commit_stores();
   }
 };
@@ -298,23 +296,17 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
     }
     sums.activate(p.activation, p.paired);
     if constexpr (!kFp8) borrow_staging();
-    Floats<4> late_gate{1.0f, 1.0f, 1.0f,
-                        1.0f};  // one that holds for the whole tile comes free with the residual
     if (has_token_gate(p)) {
       sums.join_staged(shared.staged, [&](float sum, float gate, int feature) {
         return sum * (gate + own.gates[0][feature]);
       });
       return_staging();
       borrow_staging();
-    } else if (Tiles::kLate && p.gate && p.residual && own.gate_boundary >= kTokens) {
-      late_gate = own.gates[0];
     } else if (p.gate) {
       sums.gate(own.gates, own.gate_boundary);
     }
     if (p.residual)
-      sums.join_staged(shared.staged, [&](float sum, float residual, int feature) {
-        return fmaf(sum, late_gate[feature], residual);
-      });
+      sums.join_staged(shared.staged, [](float sum, float residual, int) { return sum + residual; });
     if (has_fp8_output(p)) {
       sums.stage_quantized(shared.staged, shared.token_scales.inverse_out);
     } else {
@@ -385,10 +377,6 @@ Status launch_wgmma(const P& p, const DeviceFacts& device, Stream stream) {
   if (has_token_gate(p)) map(&maps.gate, p.gate, p.tokens, p.projections[0].features, Tiles::kTokens);
   if (p.residual) map(&maps.residual, p.residual, p.tokens, p.projections[0].features, Tiles::kTokens);
   if (!status.ok()) return status;
-
-  const int64_t output_bytes =
-      int64_t{p.tokens} * feature_tiles(p) * features_per_tile(p) * (has_fp8_output(p) ? 1 : 2);
-  maps.outputs_pass = Tiles::kPass && output_bytes > device.l2_bytes;
 
   constexpr int kUnitTokens = Tiles::kAbreast * Tiles::kTokens;
   const int group_tiles =

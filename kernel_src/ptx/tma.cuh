@@ -39,23 +39,12 @@ __device__ __forceinline__ void prefetch_box_to_l2(const CUtensorMap& map, int4 
                : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
 }
 
-// What lies outside the tensor is dropped. `passing` data is the first to leave L2.
-__device__ __forceinline__ void store_box(const CUtensorMap& map, int4 at, uint32_t from,
-                                          bool passing = false) {
-  if (passing) {
-    asm volatile(
-        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
-        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4}], [%5], "
-        "policy; }"
-        :
-        : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
-        : "memory");
-  } else {
-    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
-                 :
-                 : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
-                 : "memory");
-  }
+// What lies outside the tensor is dropped.
+__device__ __forceinline__ void store_box(const CUtensorMap& map, int4 at, uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               :
+               : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
+               : "memory");
 }
 
 __device__ __forceinline__ void commit_stores() {

@@ -134,7 +134,7 @@ class _CpuStream:
 
 
 def replay_on_the_cpu(k, monkeypatch):
-    graphs = k.integrations.generation.graphs
+    graphs = k.integrations.graphs.recording
     monkeypatch.setattr(graphs, "can_replay", lambda device: True)
     monkeypatch.setattr(graphs, "_side_stream", _CpuStream)
     monkeypatch.setattr(graphs, "_early_stream", _CpuStream)

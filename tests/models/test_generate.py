@@ -209,7 +209,7 @@ def test_the_signature_is_the_stock_one(k):
 
 
 def test_a_step_that_was_started_for_nothing_leaves_no_trace(k, graph_device, monkeypatch):
-    twins, graphs, replays = Twins(k, graph_device), k.integrations.generation.graphs, []
+    twins, graphs, replays = Twins(k, graph_device), k.integrations.graphs.recording, []
     replay = graphs.Graph.replay
     monkeypatch.setattr(graphs.Graph, "replay", lambda graph: replays.append(1) or replay(graph))
 

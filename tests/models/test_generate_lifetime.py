@@ -133,7 +133,7 @@ def test_what_is_kept_holds_no_weights_and_goes_with_them(k, device):
 
 
 def test_a_large_cache_is_not_kept(k, device, monkeypatch):
-    monkeypatch.setattr(k.integrations.generation.shelf, "MAX_KEPT_BYTES", 1000)
+    monkeypatch.setattr(k.integrations.generation.decoder, "MAX_KEPT_BYTES", 1000)
     twins = Twins(k, device)
     generate(twins.ours)
     assert kept_step(twins.ours) is None

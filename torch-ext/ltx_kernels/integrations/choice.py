@@ -19,6 +19,7 @@ MIN_PRODUCT_OUTPUTS = 1024 * 2048
 MIN_JOINT_TOKENS = 128
 MIN_JOINT_OUTPUTS = 256 * 4096
 MIN_CPU_PRODUCT_TOKENS = 32  # the reference widens the weights on every call
+MAX_REPLAYED_WORK = 12_000 * 2048**2  # about 2 ms a block
 HOPPER = 9
 
 
@@ -67,6 +68,16 @@ def allows_fp8(x: Tensor, *layers: Any) -> bool:
         if depth % 16 or not 0 < depth <= MAX_WIDTH:
             return False
     return True
+
+
+def keeps_torch_product(x: Tensor) -> bool:
+    """For Llama's output and down projections in 16 bits: in a whole model cuBLAS is 3% faster on them."""
+    return x.is_cuda and _tokens(x) > MAX_VECTOR_TOKENS
+
+
+def waits_for_python(x: Tensor, width: int) -> bool:
+    """Whether an FP8 transformer of this width takes less time on x than its launches take."""
+    return _tokens(x) * width**2 <= MAX_REPLAYED_WORK
 
 
 def fp8_objection(gpu: torch.device) -> str | None:

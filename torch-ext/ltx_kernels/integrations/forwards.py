@@ -65,6 +65,10 @@ class Patch:
         """Whether the kernel that makes the patch's input, a tensor like x, may write it in FP8."""
         return False
 
+    def is_replayable(self) -> bool:
+        """Whether a call runs none of the user's code, unless a child does."""
+        return True
+
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.module).forward(self.module, *args, **kwargs)
 

@@ -5,7 +5,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -34,6 +36,7 @@ class _Store:
             if type(layer) is nn.Linear
         }
         self.weights: dict[nn.Linear, Weight] = {}
+        self.token = torch.empty(1, device="cpu")
 
     def get(self, layer: nn.Linear) -> Weight:
         if layer not in self.weights:
@@ -46,11 +49,32 @@ class _Store:
 _STORE: ContextVar[_Store | None] = ContextVar("fp8_weights", default=None)
 
 
+_LENDING: ContextVar[bool] = ContextVar("fp8_lending", default=False)
+
+
+def loop_tokens() -> list[Tensor]:
+    """A tensor that lives as long as the weights of the running denoising loop, if there is one."""
+    store = _STORE.get()
+    return [] if store is None else [store.token]
+
+
+@contextlib.contextmanager
+def lending() -> Iterator[None]:
+    """For recording a graph that is dropped with the loop's token, and so may read its weights."""
+    token = _LENDING.set(True)
+    try:
+        yield
+    finally:
+        _LENDING.reset(token)
+
+
 def fp8_weight(layer: nn.Linear) -> Weight:
-    # A graph outlives the call that records it, so it has to make its own.
+    # A user's graph outlives the call that records it, so it has to make its own.
     store = None if torch.compiler.is_compiling() else _STORE.get()
-    if store is None or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+    if store is None:
         return Weight(layer.weight)
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return (_LENDING.get() and store.weights.get(layer)) or Weight(layer.weight)
     return store.get(layer)
 
 

@@ -14,7 +14,7 @@ from ..ops.fp8 import add_rmsnorm_fp8, rmsnorm_fp8
 from ..ops.unchecked import add_rmsnorm, attention, linear_glu, norm_rope_qk, rope_qk, swiglu
 from ..reference.linear import SILU
 from . import fp8
-from .choice import takes_fp8, takes_our_attention, takes_our_product
+from .choice import keeps_torch_product, takes_fp8, takes_our_attention, takes_our_product
 from .family import Family
 from .forwards import Patch, defining_class, qualified_name
 from .fp8 import Quantized
@@ -40,6 +40,11 @@ BYSTANDERS = frozenset(
     ("position_ids", "use_cache", "output_hidden_states", "return_dict", "num_items_in_batch")
 )
 SILU_CLASSES = ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation")
+
+
+def _project_onto(residual: Tensor, layer: nn.Module, x: Tensor, fp8: bool) -> Tensor | None:
+    is_ours = (fp8 and takes_fp8(x, layer)) or not keeps_torch_product(x)
+    return project_onto(residual, layer, x, fp8) if is_ours else None
 
 
 class _TakesCache(Patch):
@@ -76,7 +81,7 @@ class Mlp(Patch):
         """`residual + mlp(x)`. The caller gives up `residual`, so the product may accumulate into it."""
         down = self.module.down_proj
         gated = self._gated(x)
-        total = project_onto(residual, down, gated, self.fp8)
+        total = _project_onto(residual, down, gated, self.fp8)
         if total is not None:
             return total
         if (
@@ -264,7 +269,7 @@ class DecoderLayer(_TakesCache):
             x = layer.self_attn(hidden_states=x, **kwargs)[0]
         else:
             x, output = patch.heads(x, **kwargs)[0], layer.self_attn.o_proj
-            total = None if norm is None else project_onto(hidden_states, output, x, self.fp8)
+            total = None if norm is None else _project_onto(hidden_states, output, x, self.fp8)
             if total is not None:
                 x = self._norm_for(layer.mlp, layer.post_attention_layernorm, total)
                 return self._add_mlp(total, x)

@@ -106,6 +106,6 @@ def is_plain_linear(module: Any, x: Tensor) -> bool:
 
 
 def linear_parameters(module: Any) -> tuple[Tensor, Tensor | None]:
-    """Of a plain linear layer. `module.weight` takes several times as long, and small steps wait for Python."""
+    """Of a plain linear layer. `module.weight` is several times slower, and small steps wait for Python."""
     parameters = module._parameters
     return parameters["weight"], parameters["bias"]

@@ -6,11 +6,8 @@ decoder   one call's steps
 coverage  what the fast path covers, and the reasons for the rest
 weights   reads what a step needs from the model
 rotations RoPE for the steps ahead
-watch     notices that the model changes during a call
 cache     moves a transformers cache into fixed buffers
 step      those buffers, and the launches of a step
-graphs    records launches as a CUDA graph
-shelf     keeps one graph for the next call
 """
 
 from .method import install, is_installed, language_models, remove

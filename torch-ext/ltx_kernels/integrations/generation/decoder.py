@@ -10,36 +10,46 @@ import torch
 from torch import Tensor
 
 from ...reference.decode import MAX_ROWS
+from ..graphs import recording
+from ..graphs.shelf import Shelf
+from ..graphs.watch import Watch
 from ..report import Generation
 from . import cache as caches
-from . import graphs, rotations
+from . import rotations
 from .coverage import NotCovered, require
-from .shelf import Shelf
 from .step import Plan, Step, capacity_for
-from .watch import Watch
 from .weights import Weights
+
+MAX_KEPT_BYTES = 2**30
+
+
+def _watch_over(weights: Weights) -> Watch:
+    if not rotations.is_fixed(weights.rotary):  # it is then called at every step, and may do as it likes
+        return Watch([each for each in weights.modules if each is not weights.rotary], weights.parameters)
+    # A step reads parameters where they lie, but frequencies through a table that was made from them.
+    return Watch(weights.modules, weights.parameters, copied=[weights.rotary.inv_freq])
 
 
 class Decoder:
-    def __init__(self, model: Any, cache: Any, batch: int, shelf: Shelf, outcome: Generation) -> None:
+    def __init__(self, model: Any, cache: Any, batch: int, shelf: Shelf[Step], outcome: Generation) -> None:
         require(0 < batch <= MAX_ROWS, f"the batch is {batch}, and its kernels take 1 to {MAX_ROWS}")
         self._weights = Weights(model)
-        self._watch, self._fingerprint = Watch(self._weights), self._weights.fingerprint()
+        self._watch, self._fingerprint = _watch_over(self._weights), self._weights.fingerprint()
         self._device = self._weights.embedding.device
         self._has_fixed_rope = rotations.is_fixed(self._weights.rotary)
         self._cache, self._shelf, self._outcome = cache, shelf, outcome
         self._tenancy: caches.Tenancy | None = None
         self._recorder, self._step = shelf.take()
-        self._early: graphs.EarlyReplay | None = None
+        self._early: recording.EarlyReplay | None = None
 
     def start_early(self, input_ids: Tensor) -> None:
         """Starts the step that the next `decode` would, if a replay is all that it takes."""
         step, tenancy = self._step, self._tenancy
         if step is None or step.graph is None or tenancy is None or tenancy.is_full():
             return
-        if self._has_fixed_rope and graphs.can_replay(self._device):
+        if self._has_fixed_rope and recording.can_replay(self._device):
             step.tokens.copy_(input_ids.select(1, -1))
-            self._early = graphs.EarlyReplay(step.graph, self._device)
+            self._early = recording.EarlyReplay(step.graph, self._device)
             self._early.start()
 
     def decode(self, input_ids: Tensor, arguments: Mapping[str, Any]) -> Tensor:
@@ -71,6 +81,7 @@ class Decoder:
         """A step may be kept only if nobody can reach the cache, whose tensors are views of its buffers."""
         self._join_early()
         step, self._step, self._tenancy = self._step, None, None
+        keep_step = keep_step and step is not None and step.cache_bytes() <= MAX_KEPT_BYTES
         self._shelf.put(self._recorder, step if keep_step else None, self._weights.parameters)
 
     def _join_early(self) -> Tensor | None:
@@ -79,7 +90,7 @@ class Decoder:
         return logits
 
     def _has_graph(self, step: Step) -> bool:
-        if not graphs.can_replay(self._device):
+        if not recording.can_replay(self._device):
             return False
         # One step runs directly first, so that kernels load, and errors surface, outside a recording.
         if step.graph is None and step.is_warm:
@@ -99,7 +110,7 @@ class Decoder:
             batch,
             capacity_for(held),
             mask is not None,
-            graphs.current_stream(self._device),
+            recording.current_stream(self._device),
         )
         if self._step is not None and self._step.plan != plan:
             self._step = None  # before its successor takes memory

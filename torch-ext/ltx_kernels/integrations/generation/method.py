@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..graphs import recording
+from ..graphs.shelf import Shelf
 from ..report import Generation
-from . import coverage, graphs
+from . import coverage
 from .coverage import NotCovered
-from .shelf import Shelf
 from .stand_in import StandIn
+from .step import Step
 from .weights import Weights
 
 _ALIVE: weakref.WeakSet[Generate] = weakref.WeakSet()
@@ -26,7 +28,7 @@ class Generate:
     def __init__(self, model: Any, name: str) -> None:
         self.model = model
         self.latest = Generation(name)
-        self.shelf = Shelf()
+        self.shelf: Shelf[Step] = Shelf()
         _ALIVE.add(self)
 
     @property
@@ -45,7 +47,7 @@ class Generate:
         except NotCovered as reason:
             subject, outcome.reason = self.model, str(reason)
         try:
-            with graphs.generating():
+            with recording.running():
                 return type(self.model).generate(subject, *args, **kwargs)
         finally:
             vars(self.latest).update(vars(outcome))

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ..graphs.shelf import Shelf
 from ..llama import CACHE_NAMES
 from ..report import Generation
 from .coverage import NotCovered, check_step_arguments
 from .decoder import Decoder
-from .shelf import Shelf
+from .step import Step
 
 
 class _Criteria:
@@ -40,7 +41,7 @@ class StandIn:
     `_sample` ever see this object, and other threads never do.
     """
 
-    def __init__(self, model: Any, shelf: Shelf, outcome: Generation, is_cache_given: bool) -> None:
+    def __init__(self, model: Any, shelf: Shelf[Step], outcome: Generation, is_cache_given: bool) -> None:
         self._model, self._shelf, self._outcome = model, shelf, outcome
         self._is_cache_given = is_cache_given
         self._decoder: Decoder | None = None

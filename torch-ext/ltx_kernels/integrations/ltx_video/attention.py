@@ -69,6 +69,14 @@ class Attention(Patch):
         attn = self.module
         return self.fp8 and self._has_stock_processor() and takes_fp8(x, attn.to_q, attn.to_k, attn.to_v)
 
+    def is_replayable(self) -> bool:
+        processor = self.module.processor
+        return (
+            self._has_stock_processor()
+            and processor._attention_backend is None
+            and processor._parallel_config is None
+        )
+
     def _has_stock_processor(self) -> bool:
         return type(self.module.processor) is self.source.LTXVideoAttnProcessor
 

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..choice import waits_for_python
 from ..forwards import Patch
 from ..fp8 import Quantized
+from ..graphs.forward import Replays
 from ..plain import bare_patch, takes_quantized
 from .attention import SOURCE, Attention
 from .feed_forward import FeedForward
@@ -97,6 +99,15 @@ class Transformer(Patch):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.output_class = sys.modules[SOURCE].Transformer2DModelOutput
+        self.backends = sys.modules[
+            sys.modules[SOURCE].dispatch_attention_fn.__module__
+        ]._AttentionBackendRegistry
+        self.replays = Replays()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Patch:
+        twin = super().__deepcopy__(memo)
+        vars(twin).update(replays=Replays())
+        return twin
 
     def __call__(
         self,
@@ -112,13 +123,35 @@ class Transformer(Patch):
         attention_kwargs: dict[str, Any] | None = None,
         return_dict: bool = True,
     ) -> Any:
-        model, mask = self.module, encoder_attention_mask
+        model = self.module
         geometry = (num_frames, height, width, rope_interpolation_scale, video_coords)
+        inputs = (hidden_states, encoder_hidden_states, timestep, encoder_attention_mask, *geometry)
         # The stock forward scales LoRAs and sets up checkpoints; the blocks' patches run under it.
         if attention_kwargs or (model.gradient_checkpointing and torch.is_grad_enabled()):
-            inputs = (hidden_states, encoder_hidden_states, timestep, mask, *geometry)
             return self.stock(*inputs, attention_kwargs=attention_kwargs, return_dict=return_dict)
 
+        if torch.compiler.is_compiling():
+            sample = self._step(*inputs)
+        elif (
+            self.fp8
+            and waits_for_python(hidden_states, model.scale_shift_table.shape[-1])
+            and self.backends.get_active_backend()[0] == "native"
+        ):
+            sample = self.replays.run(model, self._step, inputs)
+        else:
+            self.replays.clear()
+            sample = self._step(*inputs)
+        return self.output_class(sample=sample) if return_dict else (sample,)
+
+    def _step(
+        self,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        timestep: Tensor,
+        mask: Tensor | None,
+        *geometry: Any,
+    ) -> Tensor:
+        model = self.module
         rotary = model.rope(hidden_states, *geometry)
         if mask is not None and mask.dim() == 2:
             mask = ((1 - mask.to(hidden_states.dtype)) * -10000.0)[:, None]
@@ -147,5 +180,4 @@ class Transformer(Patch):
             )
 
         shift, scale = modulations(final_temb[:, :, None], model.scale_shift_table)
-        sample = model.proj_out(norm_and_modulate(model.norm_out, hidden, scale, shift)[0])
-        return self.output_class(sample=sample) if return_dict else (sample,)
+        return model.proj_out(norm_and_modulate(model.norm_out, hidden, scale, shift)[0])

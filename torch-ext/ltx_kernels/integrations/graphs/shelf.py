@@ -5,16 +5,16 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from .graphs import Recorder
-from .step import Step
+from .recording import Recorder
 
-MAX_KEPT_BYTES = 2**30
+Step = TypeVar("Step")
 
 
-class Shelf:
+class Shelf(Generic[Step]):
     def __init__(self) -> None:
         # A deque's append and pop are atomic. A lock could deadlock with the weak references' callback.
         self._kept: deque[tuple[Recorder, Step | None, object]] = deque(maxlen=1)
@@ -27,8 +27,7 @@ class Shelf:
 
     def put(self, recorder: Recorder, step: Step | None = None, parameters: Sequence[Tensor] = ()) -> None:
         """The step goes as soon as the memory of one of `parameters` does."""
-        if step is None or step.cache_bytes() > MAX_KEPT_BYTES:
-            step, parameters = None, ()
+        parameters = () if step is None else parameters
         alarms = [weakref.ref(each.untyped_storage(), self._drop_step) for each in parameters]
         self._kept.append((recorder, step, alarms))
 

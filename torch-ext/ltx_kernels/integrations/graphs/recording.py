@@ -13,20 +13,20 @@ import torch
 from torch import Tensor
 
 # While PyTorch records, sampling or replaying on any other thread raises. So a call records only when no
-# other thread is generating, and one that starts meanwhile waits here.
+# other thread is in `running`, and one that starts meanwhile waits here.
 _GATE = threading.RLock()
-_GENERATING: dict[object, int] = {}  # the thread of each running call
+_RUNNING: dict[object, int] = {}  # the thread of each running call
 
 
 @contextlib.contextmanager
-def generating() -> Iterator[None]:
+def running() -> Iterator[None]:
     call = object()
     try:
         with _GATE:
-            _GENERATING[call] = threading.get_ident()
+            _RUNNING[call] = threading.get_ident()
         yield
     finally:
-        _GENERATING.pop(call, None)
+        _RUNNING.pop(call, None)
 
 
 def can_replay(device: torch.device) -> bool:
@@ -73,7 +73,7 @@ class Graph:
 
 
 class EarlyReplay:
-    """A replay that follows the work queued so far, and that a wait for the current stream does not include."""
+    """A replay after the work queued so far, which a wait for the current stream does not include."""
 
     def __init__(self, graph: Graph, device: torch.device) -> None:
         self._graph, self._stream, self._side = (
@@ -116,9 +116,9 @@ class Recorder:
         self._anchors: dict[torch.device, Graph] = {}  # never replayed; each keeps a pool alive
 
     def record(self, launch: Callable[[], Tensor], device: torch.device) -> Graph | None:
-        """None while another thread is generating."""
+        """None while another thread is in `running`."""
         with _GATE:
-            if set(_GENERATING.copy().values()) - {threading.get_ident()}:
+            if set(_RUNNING.copy().values()) - {threading.get_ident()}:
                 return None
             # What PyTorch makes here in inference mode, it could not update outside it.
             with _collector_paused(), torch.inference_mode(False), torch.no_grad():
