@@ -6,6 +6,7 @@ import torch
 from tests.accuracy import as_tuple
 from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean, require_memory
 from tests.ops.fp8_forms import BY_NAME, FORMS, Inputs, assert_quantized, uneven
+from tests.ops.linear_forms import ABREAST_TOKENS
 from tools.local import load_kernels
 
 pytestmark = [
@@ -58,6 +59,12 @@ def test_products_replay_and_repeat(k, form):
 @pytest.mark.parametrize("tokens", [1500, 2688, 2816, 4321])
 def test_each_block_takes_many_tiles_of_each_size(k, form, tokens):
     form.check(k, Inputs.draw(k, (2, tokens, 2048, 912), torch.bfloat16, "cuda"))
+
+
+@each_form
+@pytest.mark.parametrize("tokens", ABREAST_TOKENS[:3])
+def test_tiles_abreast(k, form, tokens):
+    form.check(k, Inputs.draw(k, (2, tokens, 2192, 16400), torch.bfloat16, "cuda"))
 
 
 def test_long_sums(k):

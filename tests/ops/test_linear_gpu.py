@@ -5,7 +5,7 @@ import torch
 
 from tests.accuracy import assert_accurate
 from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean, require_memory
-from tests.ops.linear_forms import BY_NAME
+from tests.ops.linear_forms import ABREAST_TOKENS, BY_NAME
 from tools.local import load_kernels
 
 pytestmark = pytest.mark.gpu
@@ -38,6 +38,16 @@ def test_each_block_takes_many_tiles_of_each_size(k, name, tokens, depth):
         assert_repeats(lambda *t: form.call(k, *t), inputs)
 
 
+@each_name
+@pytest.mark.parametrize("tokens", ABREAST_TOKENS)
+def test_tiles_abreast(k, name, tokens):
+    form = BY_NAME[name]
+    inputs = form.inputs((2, tokens, 2184, 8200), torch.bfloat16, "cuda")
+    form.check(k, inputs)
+    if tokens == ABREAST_TOKENS[0] and name == "gate-token-table":
+        assert_repeats(lambda *t: form.call(k, *t)[:, ::16].clone(), inputs)
+
+
 @each_arch
 def test_offsets_past_2_to_the_31(k, arch):
     require_memory(12)
@@ -68,5 +78,7 @@ if __name__ == "__main__":
                 for tokens in (5, 70):
                     form = BY_NAME[each]
                     form.call(kernels, *form.inputs((2, tokens, features, 392), torch.float16, "cuda"))
+    form = BY_NAME["gate-sample"]  # two abreast
+    form.call(kernels, *form.inputs((2, 900, 2184, 4104), torch.float16, "cuda"))
     torch.cuda.synchronize()
     print("workload done")

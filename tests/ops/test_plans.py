@@ -4,6 +4,8 @@ import itertools
 
 import pytest
 
+from tests.ops.linear_forms import ABREAST_TOKENS
+
 PLAIN, MMA, WGMMA, DECODE = range(4)
 FP16, BF16, FP32 = range(3)
 # arch: (KB of shared memory for a block, multiprocessors)
@@ -66,3 +68,9 @@ def test_product_kernels_by_arch_fit_the_shared_memory(k, arch):
 def test_hopper_product_tiles_fill_the_last_round(k):
     assert [product_plan(k, 90, tokens)[2] for tokens in (3000, 5376, 5632, 6144)] == [192, 168, 176, 192]
     assert product_plan(k, 90, 1000)[2] == 128
+
+
+def test_hopper_takes_two_tiles_abreast_for_long_sums(k):
+    units = [product_plan(k, 90, 2 * tokens, 2184, 4104)[2] for tokens in ABREAST_TOKENS]
+    assert units == [2 * 168, 2 * 176, 2 * 192, 2 * 208]
+    assert all(product_plan(k, 90, 2 * tokens, 2184, 1024)[2] <= 192 for tokens in ABREAST_TOKENS)

@@ -39,7 +39,7 @@ std::tuple<int64_t, int64_t, int64_t> linear_plan(int64_t tokens, int64_t featur
   p.x.stride = p.projections[0].weight.stride = depth;
   p.projections[0].features = features;
   const gemm::Plan plan = gemm::make_plan(p, {static_cast<int>(arch), static_cast<int>(multiprocessors)});
-  return {static_cast<int64_t>(plan.kernel), plan.shared_bytes, plan.tile_tokens};
+  return {static_cast<int64_t>(plan.kernel), plan.shared_bytes, plan.abreast * plan.tile_tokens};
 }
 
 }  // namespace ltx::bindings
