@@ -12,14 +12,15 @@ import torch
 
 from tools.local import load_kernels
 
-from . import attention, fp8, generation, linear, models, rows
+from . import attention, families, fp8, generation, linear, models, rows
 from .case import Case, Result, Setting
 
 Outcome = tuple[str, Result | str]  # a case's name, and its result or its error
 
 
 def all_cases() -> list[Case]:
-    return [case for group in (rows, attention, linear, fp8, models, generation) for case in group.cases()]
+    groups = (rows, attention, linear, fp8, models, generation, families)
+    return [case for group in groups for case in group.cases()]
 
 
 def _prepare(case: Case, setting: Setting) -> Callable[[], Result] | str:

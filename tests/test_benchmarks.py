@@ -42,6 +42,13 @@ def test_a_filtered_run_saves_its_results_and_claims_nothing_without_a_gpu(tmp_p
     assert re.search(r"batch 8 .* of copy .* tokens/s, compiled .* first call", result.stdout)
 
 
+def test_every_family_is_timed_beside_its_peer(tmp_path):
+    result = run("benchmarks", "family", "--output", str(tmp_path / "results.json"))
+    assert result.returncode == 0, result.stdout + result.stderr
+    saved = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert [entry["peers"] for entry in saved.values()] == [["compiled"]] * 2 + [["eager"]] * 5
+
+
 def test_the_fp8_error_is_measured_beside_bf16s():
     result = run("benchmarks.fp8_error", "ltx-tiny")
     stock, fp8 = (float(each) for each in re.findall(r"error ([\d.]+)%", result.stdout))

@@ -8,14 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from diffusers import (
     AutoencoderKLLTXVideo,
+    DiTTransformer2DModel,
     FlowMatchEulerDiscreteScheduler,
+    FluxTransformer2DModel,
+    LTX2VideoTransformer3DModel,
     LTXPipeline,
     LTXVideoTransformer3DModel,
+    UNet2DConditionModel,
 )
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
@@ -90,6 +94,107 @@ CAUSAL_LM_SIZES: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": False,
         "rope_theta": 500_000.0,
     },
+}
+
+
+class _Architecture(NamedTuple):
+    build: Any  # from the settings
+    true: dict[str, Any]
+    tiny: dict[str, Any]  # changes to the true settings. Heads keep a size that our GPU kernels take.
+
+
+def _language_model(model_type: str) -> Any:
+    def build(**settings: Any) -> PreTrainedModel:
+        config = AutoConfig.for_model(model_type, bos_token_id=None, eos_token_id=None, **settings)
+        return AutoModelForCausalLM.from_config(config, dtype=torch.get_default_dtype())
+
+    return build
+
+
+_TINY_LM = {"num_hidden_layers": 2, "vocab_size": 256, "initializer_range": 0.05}
+_TINY_GEMMA = {
+    **_TINY_LM,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+}
+_TINY_UNET = {
+    "block_out_channels": (32, 128),
+    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"),
+    "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
+    "layers_per_block": 1,
+    "norm_num_groups": 8,
+    "attention_head_dim": 2,  # in this model, the number of heads
+    "cross_attention_dim": 32,
+    "sample_size": 16,
+}
+ARCHITECTURES = {
+    "flux": _Architecture(  # FLUX.1-dev
+        FluxTransformer2DModel,
+        {"guidance_embeds": True},
+        {
+            "in_channels": 8,
+            "num_layers": 2,
+            "num_single_layers": 2,
+            "num_attention_heads": 2,
+            "attention_head_dim": 64,
+            "axes_dims_rope": (8, 28, 28),
+            "joint_attention_dim": 32,
+            "pooled_projection_dim": 16,
+        },
+    ),
+    "ltx2": _Architecture(
+        LTX2VideoTransformer3DModel,
+        {"rope_type": "split"},
+        {
+            "num_layers": 2,
+            "caption_channels": 32,
+            "in_channels": 8,
+            "out_channels": 8,
+            "num_attention_heads": 2,
+            "cross_attention_dim": 256,
+            "audio_in_channels": 8,
+            "audio_out_channels": 8,
+            "audio_num_attention_heads": 2,
+            "audio_cross_attention_dim": 128,
+        },
+    ),
+    "dit": _Architecture(  # DiT-XL/2 at 512 x 512
+        DiTTransformer2DModel,
+        {"sample_size": 64, "out_channels": 8},
+        {"sample_size": 16, "num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 64},
+    ),
+    "sd15": _Architecture(UNet2DConditionModel, {"sample_size": 64, "cross_attention_dim": 768}, _TINY_UNET),
+    "sdxl": _Architecture(
+        UNet2DConditionModel,
+        {
+            "sample_size": 128,
+            "block_out_channels": (320, 640, 1280),
+            "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+            "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+            "transformer_layers_per_block": (1, 2, 10),
+            "attention_head_dim": (5, 10, 20),
+            "cross_attention_dim": 2048,
+            "use_linear_projection": True,
+            "addition_embed_type": "text_time",
+            "addition_time_embed_dim": 256,
+            "projection_class_embeddings_input_dim": 2816,
+        },
+        {
+            **_TINY_UNET,
+            "transformer_layers_per_block": 1,
+            "addition_time_embed_dim": 8,
+            "projection_class_embeddings_input_dim": 64,
+        },
+    ),
+    "falcon": _Architecture(  # Falcon-7B
+        _language_model("falcon"), {}, {**_TINY_LM, "hidden_size": 256, "num_attention_heads": 4}
+    ),
+    "gemma": _Architecture(_language_model("gemma"), {}, _TINY_GEMMA),  # Gemma-7B
+    "gemma2": _Architecture(_language_model("gemma2"), {}, _TINY_GEMMA),
+    "gemma3": _Architecture(_language_model("gemma3_text"), {}, _TINY_GEMMA),
 }
 
 
@@ -180,5 +285,17 @@ def causal_lm(
     settings.setdefault("head_dim", settings["hidden_size"] // settings["num_attention_heads"])
     with _drawing_weights(device, dtype):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings), dtype=dtype)
+        _vary_constants(model)
+    return model.eval()
+
+
+def family_model(name: str, device: Device, dtype: torch.dtype, *, tiny: bool, **overrides: Any) -> Any:
+    """One of `ARCHITECTURES`, with `overrides` in its config."""
+    if name not in ARCHITECTURES:
+        raise ValueError(f"name must be one of {', '.join(ARCHITECTURES)}, got {name!r}")
+    architecture = ARCHITECTURES[name]
+    settings = {**architecture.true, **(architecture.tiny if tiny else {}), **overrides}
+    with _drawing_weights(device, dtype):
+        model = architecture.build(**settings)
         _vary_constants(model)
     return model.eval()

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from transformers import GemmaConfig, GemmaModel
+from transformers import Olmo2Config, Olmo2Model
 from transformers.models.llama import modeling_llama
 
 from tests.models.subjects import Llama, assert_matches, counted
@@ -34,21 +34,22 @@ def test_patching_twice_and_another_model(k):
     k.unpatch(model)
 
 
-def test_gemma_only_looks_alike(k):
+def test_olmo2_only_looks_alike(k):
     sizes = {
         "hidden_size": 32,
         "intermediate_size": 32,
         "num_hidden_layers": 1,
         "vocab_size": 8,
-        "head_dim": 8,
+        "num_attention_heads": 4,
+        "eos_token_id": None,
     }
-    gemma = GemmaModel(GemmaConfig(**sizes))
-    with pytest.warns(UserWarning, match="nothing to patch in GemmaModel"):
-        report = k.patch(gemma)
-    assert {entry.kind for entry in report.skipped} == {"GemmaRMSNorm"}
+    olmo = Olmo2Model(Olmo2Config(**sizes))
+    with pytest.warns(UserWarning, match="nothing to patch in Olmo2Model"):
+        report = k.patch(olmo)
+    assert {entry.kind for entry in report.skipped} == {"Olmo2RMSNorm"}
     with pytest.raises(ValueError, match=r"^target: nothing to patch"):
-        k.patch(gemma, strict=True)
-    assert not overridden(gemma)
+        k.patch(olmo, strict=True)
+    assert not overridden(olmo)
 
 
 def test_a_subclass_with_its_own_forward_is_left_alone(k):

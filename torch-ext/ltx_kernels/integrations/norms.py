@@ -95,4 +95,7 @@ class TorchLayerNorm(TorchRMSNorm):
         return super().norm(x) if self.module.bias is None else None
 
     def __call__(self, input: Tensor) -> Tensor:
-        return super().__call__(input)
+        norm, bias = super().norm(input), self.module.bias
+        if norm is None or not _fits(input, bias):
+            return self.stock(input)
+        return layernorm(input, norm.weight, bias, norm.eps)

@@ -1,0 +1,131 @@
+"""The other model families at their true sizes with random bf16 weights: patched, beside eager."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .case import Case, Result, Setting, relative_error, require_close
+from .models import _compare, _compiled_ltx, _patched, _peak_bytes, _sharing_weights
+from .timing import alternate, wall_timer
+
+Step = Callable[[Any], Tensor]  # calls a model on fixed inputs
+
+
+def _noise(model: Any, *shape: int) -> Tensor:
+    """Drawn in bf16, so that a model's fp32 twin gets the same values from the same seed."""
+    return torch.randn(shape, device=model.device, dtype=torch.bfloat16).to(model.dtype)
+
+
+def _flux_step(model: Any, tiny: bool) -> Step:
+    """One image of 1024 x 1024 and 512 text tokens; guidance is distilled, so there is no second sample."""
+    config, side, words = model.config, 6 if tiny else 64, 8 if tiny else 512
+    grid = torch.cartesian_prod(torch.arange(1), torch.arange(side), torch.arange(side))
+    inputs = {
+        "hidden_states": _noise(model, 1, side * side, config.in_channels),
+        "encoder_hidden_states": _noise(model, 1, words, config.joint_attention_dim),
+        "pooled_projections": _noise(model, 1, config.pooled_projection_dim),
+        "timestep": torch.full((1,), 0.5, device=model.device),
+        "guidance": torch.full((1,), 3.5, device=model.device),
+        "img_ids": grid.to(model.device, model.dtype),
+        "txt_ids": torch.zeros(words, 3, device=model.device, dtype=model.dtype),
+    }
+    return lambda each: each(**inputs).sample
+
+
+def _ltx2_step(model: Any, tiny: bool) -> Step:
+    """A guided step of 121 frames of 768 x 512 with their sound, and 1,024 text tokens."""
+    frames, height, width, sounds, words = (2, 3, 4, 9, 8) if tiny else (16, 16, 24, 126, 1024)
+    config = model.config
+    mask = torch.ones(2, words, device=model.device)
+    inputs = {
+        "hidden_states": _noise(model, 2, frames * height * width, config.in_channels),
+        "audio_hidden_states": _noise(model, 2, sounds, config.audio_in_channels),
+        "encoder_hidden_states": _noise(model, 2, words, config.caption_channels),
+        "audio_encoder_hidden_states": _noise(model, 2, words, config.caption_channels),
+        "encoder_attention_mask": mask,
+        "audio_encoder_attention_mask": mask,
+        "timestep": torch.full((2,), 500.0, device=model.device),
+        "num_frames": frames,
+        "height": height,
+        "width": width,
+        "audio_num_frames": sounds,
+    }
+    return lambda each: torch.cat(each(**inputs, return_dict=False), dim=1)
+
+
+def _latents(model: Any) -> tuple[Tensor, Tensor]:
+    """A guided pair at the model's own resolution, and its timesteps."""
+    side = model.config.sample_size
+    return _noise(model, 2, model.config.in_channels, side, side), torch.full((2,), 500, device=model.device)
+
+
+def _unet_step(model: Any, tiny: bool) -> Step:
+    config, added = model.config, None
+    inputs = (*_latents(model), _noise(model, 2, 77, config.cross_attention_dim))
+    if config.addition_embed_type:
+        pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
+        added = {"text_embeds": _noise(model, 2, pooled), "time_ids": _noise(model, 2, 6)}
+    return lambda each: each(*inputs, added_cond_kwargs=added).sample
+
+
+def _dit_step(model: Any, tiny: bool) -> Step:
+    inputs = (*_latents(model), torch.tensor([207, 1000], device=model.device))
+    return lambda each: each(*inputs).sample
+
+
+def _prefill(model: Any, tiny: bool) -> Step:
+    prompt = torch.randint(model.config.vocab_size, (1, 16 if tiny else 2048), device=model.device)
+    return lambda each: each(prompt, use_cache=False).logits
+
+
+def _beside_eager(setting: Setting, step: Step, ours: Any, eager: Any, exact: Tensor) -> Callable[[], Result]:
+    calls = {"ours": functools.partial(step, ours), "eager": functools.partial(step, eager)}
+    require_close(calls["ours"](), exact, 1.25 * relative_error(calls["eager"](), exact))
+
+    def measure() -> Result:
+        timers = {name: wall_timer(call, setting.device) for name, call in calls.items()}
+        seconds, spread = alternate(timers, 8)
+        peaks = {} if setting.tiny else {name: _peak_bytes(call) for name, call in calls.items()}
+        return Result(seconds, ("eager",), spread, peak_bytes=peaks)
+
+    return measure
+
+
+def _prepare(
+    name: str, make_step: Callable[[Any, bool], Step], compiles: bool, setting: Setting
+) -> Callable[[], Result]:
+    from tools.random_models import family_model  # slow to import, and the op benchmarks do without
+
+    eager = family_model(name, setting.device, torch.bfloat16, tiny=setting.tiny)
+    ours = _patched(setting, _sharing_weights(eager))
+
+    def seeded_step(model: Any) -> Step:
+        torch.manual_seed(0)
+        return make_step(model, setting.tiny)
+
+    step = seeded_step(eager)
+    if compiles:
+        return _compare(setting, step, rounds=4, ours=ours, compiled=_compiled_ltx(setting, eager), eager=eager)
+    # With no compiled model to show how far rounding moves the result, the fp32 model is the judge.
+    wide = copy.deepcopy(eager).float()
+    return _beside_eager(setting, step, ours, eager, seeded_step(wide)(wide))
+
+
+def cases() -> Iterator[Case]:
+    for label, name, make_step, compiles in [
+        ("FLUX step 1024", "flux", _flux_step, True),
+        ("LTX-2 step", "ltx2", _ltx2_step, True),
+        ("SDXL step 1024", "sdxl", _unet_step, False),
+        ("SD1.5 step", "sd15", _unet_step, False),
+        ("DiT step", "dit", _dit_step, False),
+        ("Falcon prefill", "falcon", _prefill, False),
+        ("Gemma prefill", "gemma", _prefill, False),
+    ]:
+        prepare = functools.partial(_prepare, name, make_step, compiles)
+        yield Case(f"family {label}", prepare, heavy=True, charted=False)

@@ -1,0 +1,125 @@
+"""A tiny real model of each further family, behind the interface of `subjects`."""
+
+import torch
+
+from tests.models.subjects import assert_matches, counted, patched_copy
+from tools.random_models import family_model
+
+DIFFUSERS_LORA = ("to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2")
+
+
+def noise_for(model, device):
+    """Draws the same values for every dtype and device."""
+    generator = torch.Generator().manual_seed(1)
+    return lambda *shape: torch.randn(shape, generator=generator).bfloat16().to(device, model.dtype)
+
+
+class Subject:
+    def __init__(self, name, **config):
+        self.name, self.config = name, config
+
+    def __repr__(self):
+        return "-".join([self.name, *(f"{key}={value}" for key, value in self.config.items())])
+
+    def build(self, device, dtype=torch.float32):
+        return family_model(self.name, device, dtype, tiny=True, **self.config)
+
+
+class Flux(Subject):
+    lora_targets = (*DIFFUSERS_LORA, "add_k_proj", "to_add_out", "proj_mlp", "proj_out", "norm1.linear")
+    text_tokens = 20
+
+    def run(self, model, device, length=3, batch=2, **extras):
+        new = noise_for(model, device)
+        grid = torch.cartesian_prod(torch.arange(1), torch.arange(length * 2), torch.arange(6))
+        return model(
+            hidden_states=new(batch, len(grid), 8),
+            encoder_hidden_states=new(batch, self.text_tokens, 32),
+            pooled_projections=new(batch, 16),
+            timestep=torch.tensor([0.25, 0.125], device=device)[:batch],
+            guidance=torch.tensor([0.0625, 0.5], device=device)[:batch],
+            img_ids=grid.to(device),
+            txt_ids=torch.arange(self.text_tokens * 3, device=device).view(-1, 3) % 7,
+            **extras,
+        ).sample
+
+
+class Ltx2(Subject):
+    lora_targets = DIFFUSERS_LORA
+
+    def run(self, model, device, length=3, per_token=False, **extras):
+        new = noise_for(model, device)
+        tokens, sigma = length * 12, torch.tensor([250.0, 700.0], device=device)
+        mask = (torch.arange(18) % 3 < torch.tensor([[1], [2]])).to(device)
+        outputs = model(
+            hidden_states=new(2, tokens, 8),
+            audio_hidden_states=new(2, 17, 8),
+            encoder_hidden_states=new(2, 18, 32),
+            audio_encoder_hidden_states=new(2, 18, 32),
+            timestep=new(2, tokens).float().abs() * 300 if per_token else sigma,
+            audio_timestep=sigma,
+            sigma=sigma,
+            encoder_attention_mask=mask,
+            audio_encoder_attention_mask=mask.flip(0),
+            num_frames=length,
+            height=3,
+            width=4,
+            audio_num_frames=17,
+            return_dict=False,
+            **extras,
+        )
+        return torch.cat(outputs, dim=1)
+
+
+class Dit(Subject):
+    lora_targets = (*DIFFUSERS_LORA, "norm1.linear")
+
+    def run(self, model, device, length=3, **extras):
+        latents = noise_for(model, device)(2, 4, 4 * length, 4 * length)
+        timestep, labels = torch.tensor([[250, 700], [3, 1000]], device=device)
+        return model(latents, timestep, labels, **extras).sample
+
+
+class UNet(Subject):
+    lora_targets = DIFFUSERS_LORA
+
+    def run(self, model, device, length=3, **extras):
+        new = noise_for(model, device)
+        if model.config.addition_embed_type:
+            extras["added_cond_kwargs"] = {"text_embeds": new(2, 16), "time_ids": new(2, 6)}
+        timestep = torch.tensor([250, 700], device=device)
+        return model(new(2, 4, 4 * length, 12), timestep, new(2, 19, 32), **extras).sample
+
+
+class LanguageModel(Subject):
+    @property
+    def lora_targets(self):
+        return ("query_key_value", "dense", "dense_h_to_4h") if self.name == "falcon" else ("q_proj", "up_proj")
+
+    def prompt(self, device, length=3):
+        return torch.randint(256, (2, 7 * length), generator=torch.Generator().manual_seed(1)).to(device)
+
+    def run(self, model, device, length=3, **extras):
+        return model(self.prompt(device, length), **extras).logits
+
+
+FLUX, LTX2, DIT = Flux("flux"), Ltx2("ltx2"), Dit("dit")
+SD15, SDXL = UNet("sd15"), UNet("sdxl")
+FALCON, GEMMA = LanguageModel("falcon"), LanguageModel("gemma")
+DIFFUSION = (FLUX, LTX2, DIT, SD15, SDXL)
+EVERY_FAMILY = (*DIFFUSION, FALCON, GEMMA)
+
+
+@torch.no_grad()
+def ops_of_a_match(k, subject, change=lambda model: None, **extras):
+    """Changes a stock and a patched fp32 model alike, compares them, and returns our ops by name."""
+    stock = subject.build("cpu")
+    ours = patched_copy(k, stock)
+    for model in (stock, ours):
+        torch.manual_seed(2)
+        change(model)
+    torch.manual_seed(3)
+    result, ops = counted(lambda: subject.run(ours, "cpu", **extras))
+    torch.manual_seed(3)
+    assert_matches(result, subject.run(stock, "cpu", **extras))
+    return ops

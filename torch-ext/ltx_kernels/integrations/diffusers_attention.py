@@ -1,0 +1,115 @@
+"""What the patches of diffusers' attention modules share. Each mirrors a stock processor."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from ..ops.unchecked import attention
+from .choice import takes_our_attention
+from .forwards import Patch, code_objection, defining_class
+from .ltx_video.hidden import Hidden, Modulation, add_projection
+from .plain import bare_patch, is_idle_dropout
+from .products import project, project_kv, project_qkv
+
+
+class ProcessorPatch(Patch):
+    reads = "processor"
+    processors: ClassVar[dict[str, str]]  # the stock ones by name, with their signatures
+    processor_reads: ClassVar[str]
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.source: Any = sys.modules[defining_class(module).__module__]
+        self.processor_classes = tuple(getattr(self.source, name, None) for name in self.processors)
+
+    @classmethod
+    def objection(cls, module: Any) -> str | None:
+        processor = type(module.processor)
+        signature = cls.processors.get(processor.__name__)
+        if signature is None or processor.__module__ != defining_class(module).__module__:
+            return f"custom processor {processor.__name__}"
+        return super().objection(module) or code_objection(
+            processor.__call__, processor, module, (signature,), cls.processor_reads
+        )
+
+    def heads(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        """All of the call but the output projection, or None if the call is one for the stock code."""
+        raise NotImplementedError
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        attended = self.heads(*args, **kwargs)
+        return self.stock(*args, **kwargs) if attended is None else self.output(attended)
+
+    def output(self, attended: Tensor) -> Tensor:
+        projection, dropout = self.module.to_out
+        return dropout(project(projection, attended, self.fp8))
+
+    def add_output(self, residual: Tensor, gate: Modulation | None, attended: Tensor) -> Hidden:
+        projection, dropout = self.module.to_out
+        if not is_idle_dropout(dropout):
+            return Hidden(residual, self.output(attended), gate)
+        return add_projection(residual, projection, attended, gate, self.fp8)
+
+    def has_stock_processor(self) -> bool:
+        return type(self.module.processor) in self.processor_classes
+
+    def project(self, x: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        attn = self.module
+        if context is None:
+            return project_qkv(attn.to_q, attn.to_k, attn.to_v, x, self.fp8)
+        return project(attn.to_q, x, self.fp8), *project_kv(attn.to_k, attn.to_v, context)
+
+    def mask_of_heads(self, mask: Tensor | None, key: Tensor) -> Tensor | None:
+        """As `[B, H, 1 or Sq, Sk]`. A mask over the keys is not copied for each head."""
+        if mask is None:
+            return None
+        batch, keys, heads, _ = key.shape
+        if mask.shape == (batch, 1, keys):
+            return mask[:, None].expand(-1, heads, -1, -1)
+        mask = self.module.prepare_attention_mask(mask, keys, batch)
+        return mask.view(batch, heads, -1, mask.shape[-1])
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        """Of `[B, S, H, D]` tensors."""
+        if self.has_default_backend() and takes_our_attention(query, key, value, mask):
+            return attention(query, key, value, mask, None, query.shape[-1] ** -0.5, False, 0, False, 0)[0]
+        return self.attend_as_stock(query, key, value, mask).to(query.dtype)
+
+    def has_default_backend(self) -> bool:
+        """Our kernel stands in for the default backend alone: any other is the user's choice."""
+        raise NotImplementedError
+
+    def attend_as_stock(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+
+class DispatchingPatch(ProcessorPatch):
+    """For processors that leave attention to the backend that the user has chosen."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.backends = sys.modules[self.source.dispatch_attention_fn.__module__]._AttentionBackendRegistry
+
+    def has_default_backend(self) -> bool:
+        processor = self.module.processor
+        is_unset = processor._attention_backend is None and processor._parallel_config is None
+        return is_unset and self.backends.get_active_backend()[0] == "native"
+
+    def attend_as_stock(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        processor = self.module.processor
+        choices = {"backend": processor._attention_backend, "parallel_config": processor._parallel_config}
+        return self.source.dispatch_attention_fn(query, key, value, attn_mask=mask, **choices)
+
+
+def add_attention(
+    module: nn.Module, residual: Tensor, gate: Modulation | None, *args: Any, **kwargs: Any
+) -> Hidden:
+    """`residual + gate * module(*args, **kwargs)`. Pass the arguments as the stock block does, for hooks."""
+    patch = bare_patch(module, ProcessorPatch)
+    attended = None if patch is None else patch.heads(*args, **kwargs)
+    if patch is None or attended is None:
+        return Hidden(residual, module(*args, **kwargs), gate)
+    return patch.add_output(residual, gate, attended)
