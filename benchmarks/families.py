@@ -111,7 +111,9 @@ def _prepare(
 
     step = seeded_step(eager)
     if compiles:
-        return _compare(setting, step, rounds=4, ours=ours, compiled=_compiled_ltx(setting, eager), eager=eager)
+        return _compare(
+            setting, step, rounds=4, ours=ours, compiled=_compiled_ltx(setting, eager), eager=eager
+        )
     # With no compiled model to show how far rounding moves the result, the fp32 model is the judge.
     wide = copy.deepcopy(eager).float()
     return _beside_eager(setting, step, ours, eager, seeded_step(wide)(wide))

@@ -94,13 +94,21 @@ class UNet(Subject):
 class LanguageModel(Subject):
     @property
     def lora_targets(self):
-        return ("query_key_value", "dense", "dense_h_to_4h") if self.name == "falcon" else ("q_proj", "up_proj")
+        return (
+            ("query_key_value", "dense", "dense_h_to_4h") if self.name == "falcon" else ("q_proj", "up_proj")
+        )
 
     def prompt(self, device, length=3):
         return torch.randint(256, (2, 7 * length), generator=torch.Generator().manual_seed(1)).to(device)
 
     def run(self, model, device, length=3, **extras):
-        return model(self.prompt(device, length), **extras).logits
+        """A prefill and, outside training, one decoding step."""
+        prompt = self.prompt(device, length)
+        if model.training:
+            return model(prompt, **extras).logits
+        prefill = model(prompt[:, :-1], use_cache=True, **extras)
+        step = model(prompt[:, -1:], past_key_values=prefill.past_key_values, **extras)
+        return torch.cat([prefill.logits, step.logits], dim=1)
 
 
 FLUX, LTX2, DIT = Flux("flux"), Ltx2("ltx2"), Dit("dit")

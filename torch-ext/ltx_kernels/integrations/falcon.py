@@ -44,7 +44,12 @@ class Mlp(Patch):
 
 
 class Attention(llama.Attention):
-    """RoPE is Llama's. A model with ALiBi, or with another implementation than sdpa, runs the stock code."""
+    """RoPE is Llama's. A model with ALiBi, or with another implementation than sdpa, runs the stock code.
+
+    The model always passes a dense mask, so attention itself is ours only in steps of one token.
+    """
+
+    summary = "RoPE of q and k, attention in decoding"
 
     signatures = (
         f"hidden_states {ATTENTION_INPUTS} kwargs",
@@ -71,7 +76,7 @@ class Attention(llama.Attention):
             key, value = cache.update(key, value, attn.layer_idx)
 
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        scale = attn.head_dim**-0.5 if self.repeats_groups else attn.scaling
+        scale = getattr(attn, "scaling", attn.head_dim**-0.5)
         if takes_our_attention(q, k, v, mask):
             causal = is_causal_call(attn, q.shape[1], mask)
             attended = attention(q, *align_keys(q, k, v, causal), mask, None, scale, causal, 0, False, 0)[0]
@@ -83,7 +88,7 @@ class Attention(llama.Attention):
         return False
 
     def _covers(self, inputs: dict[str, Any]) -> bool:
-        attn = self.module
+        attn, functions = self.module, getattr(self.source, "ALL_ATTENTION_FUNCTIONS", None)
         return (
             all(name in KNOWN_INPUTS for name in inputs)
             and inputs.get("position_embeddings") is not None
@@ -91,7 +96,7 @@ class Attention(llama.Attention):
             and not (attn.config.alibi or inputs.get("output_attentions"))
             and not (attn.training and attn.config.attention_dropout)
             and attn.config._attn_implementation == "sdpa"
-            and (self.repeats_groups or self.source.ALL_ATTENTION_FUNCTIONS["sdpa"] is self.sdpa)
+            and (functions is None or functions["sdpa"] is self.sdpa)
         )
 
     def _split(self, fused: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,5 +4,6 @@ from . import basic_block, falcon, flux, gemma, llama, ltx2, ltx_video
 
 FAMILIES = tuple(each.FAMILY for each in (ltx_video, ltx2, flux, basic_block, llama, falcon, gemma))
 SUPPORTED = (
-    "LTX-Video, LTX-2, FLUX.1, DiT, Stable Diffusion 1.5 and XL, Llama, Mistral, Qwen2, Qwen3, Falcon and Gemma"
+    "LTX-Video, LTX-2, FLUX.1, DiT, Stable Diffusion 1.5 and XL, "
+    "Llama, Mistral, Qwen2, Qwen3, Falcon and Gemma"
 )

@@ -186,7 +186,9 @@ class _Stream:
 
     def feed_forward(self) -> Tensor:
         shift, scale, gate = self.modulations[3:6]
-        return add_modulated_feed_forward(self.part("norm3"), self.part("ff"), self.hidden, shift, scale, gate)
+        return add_modulated_feed_forward(
+            self.part("norm3"), self.part("ff"), self.hidden, shift, scale, gate
+        )
 
 
 class Block(Patch):
