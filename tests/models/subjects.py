@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tools.random_models import causal_lm, ltx_transformer
+from tools.random_models import causal_lm, ltx_pipeline, ltx_transformer, prompt_embeddings
 
 
 class OurOps(TorchDispatchMode):
@@ -66,17 +66,34 @@ class Ltx:
         def new(*shape):
             return torch.randn(shape, generator=generator).bfloat16().to(device, dtype)
 
+        extras.setdefault("encoder_attention_mask", (torch.arange(12) % 3 < torch.tensor([[1], [2]])).to(device))
         return model(
             hidden_states=new(2, tokens, 8),
             encoder_hidden_states=new(2, 12, 32),
             timestep=torch.randint(1000, (2, tokens) if per_token else (2,), generator=generator).to(device),
-            encoder_attention_mask=(torch.arange(12) % 3 < torch.tensor([[1], [2]])).to(device),
             num_frames=length,
             height=4,
             width=5,
             rope_interpolation_scale=(0.32, 32, 32),
             **extras,
         ).sample
+
+    def pipeline(self):
+        pipe = ltx_pipeline("tiny", "cpu", torch.float32)
+        pipe.set_progress_bar_config(disable=True)
+        return pipe
+
+    def denoise(self, pipe, steps=2, **extras):
+        return pipe(
+            **prompt_embeddings(pipe, tokens=16),
+            height=96,
+            width=128,
+            num_frames=17,
+            num_inference_steps=steps,
+            generator=torch.Generator().manual_seed(0),
+            output_type="latent",
+            **extras,
+        ).frames
 
 
 class Llama:

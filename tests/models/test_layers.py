@@ -46,7 +46,11 @@ def test_kernelize_beside_patch(k, device, patch_first):
     if patch_first:
         k.patch(model)
     k.patch(kernelized(k, model, device))
-    assert_matches(LLAMA.run(model, device), expected)
+    result, ops = counted(lambda: LLAMA.run(model, device))
+    assert_matches(result, expected)
+    assert (ops["rmsnorm"], ops["rope_qk"]) == (5, 2)
+    k.unpatch(model)
+    assert torch.equal(LLAMA.run(model, device), LLAMA.run(kernelized(k, LLAMA.build(device), device), device))
 
 
 @pytest.mark.parametrize("name", ["gelu", "gelu_pytorch_tanh"])

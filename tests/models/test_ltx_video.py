@@ -7,8 +7,6 @@ from diffusers import (
     LTXVideoTransformer3DModel,
     attention_backend,
 )
-from diffusers.hooks import FirstBlockCacheConfig
-from diffusers.models.transformers.transformer_ltx import LTXVideoAttnProcessor
 from PIL import Image
 
 from tests.accuracy import assert_model_accurate
@@ -114,60 +112,6 @@ def test_pipelines(k, device, pipeline_class):
     assert ops["norm_rope_qk"] == 4
     k.unpatch(pipe)
     assert torch.equal(video(), expected)
-
-
-class Halving(LTXVideoAttnProcessor):
-    def __call__(self, *args, **kwargs):
-        return super().__call__(*args, **kwargs) / 2
-
-
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_a_custom_processor_keeps_running(k, device, patch_first):
-    stock, ours = LTX.build(device), LTX.build(device)
-    if patch_first:
-        k.patch(ours)
-    stock.set_attn_processor(Halving()), ours.set_attn_processor(Halving())
-    if not patch_first:
-        assert "custom processor Halving" in str(k.patch(ours))
-    result, ops = counted(lambda: LTX.run(ours, device))
-    assert_matches(result, LTX.run(stock, device))
-    assert (ops["rmsnorm"], ops["norm_rope_qk"], ops["adaln"] + ops["add_adaln"]) == (8, 0, 5)
-
-
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_first_block_cache(k, device, patch_first):
-    stock, ours = LTX.build(device), LTX.build(device)
-    if patch_first:
-        k.patch(ours)
-    for model in (stock, ours):
-        model.enable_cache(FirstBlockCacheConfig(threshold=0.5))
-    k.patch(ours, strict=True)
-
-    def two_steps(model):
-        with model.cache_context("cond"):
-            return [LTX.run(model, device) for _ in range(2)]
-
-    results, ops = counted(lambda: two_steps(ours))
-    assert_matches(results, counted(lambda: two_steps(stock))[0])
-    assert ops["norm_rope_qk"] == 3  # the second step skips the second block
-    k.unpatch(ours)
-    ours.disable_cache()
-    assert not counted(lambda: LTX.run(ours, device))[1]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("method", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_pipeline_offload(k, method, patch_first):
-    expected = LTX.run(LTX.build("cpu").cuda(), "cuda")
-    pipe = ltx_pipeline("tiny", "cpu", torch.float32)
-    if patch_first:
-        k.patch(pipe)
-    getattr(pipe, method)()
-    k.patch(pipe, strict=True)
-    result, ops = counted(lambda: LTX.run(pipe.transformer, "cuda"))
-    assert_matches(result, expected)
-    assert ops["add_adaln"]
 
 
 def test_compiled_blocks(k, device):

@@ -7,23 +7,24 @@ import pickle
 
 import pytest
 import torch
-from accelerate import cpu_offload
-from accelerate.hooks import remove_hook_from_module
-from diffusers.hooks import apply_group_offloading, apply_layerwise_casting
-from peft import LoraConfig, inject_adapter_in_model
+from diffusers.hooks import apply_layerwise_casting
 from peft.tuners.lora import LoraLayer
+from torch.nn.utils import parametrizations, prune
 from transformers.activations import SiLUActivation
 
 from tests.accuracy import assert_model_accurate
-from tests.models.subjects import Llama, Ltx, assert_matches, counted, patched_copy
+from tests.models.subjects import assert_matches, counted, patched_copy
+from tests.models.workflows import (
+    add_lora,
+    assert_gradients_match,
+    before_and_after,
+    check_change,
+    check_workflow,
+    each_subject,
+    gradients,
+)
 
-pytestmark = pytest.mark.parametrize("subject", [Ltx(), Llama("qwen3")], ids=["ltx", "qwen3"])
-
-
-def add_lora(subject, model, device):
-    torch.manual_seed(2)
-    config = LoraConfig(r=4, target_modules=list(subject.lora_targets), init_lora_weights=False)
-    inject_adapter_in_model(config, model)
+pytestmark = each_subject
 
 
 def fuse_lora(subject, model, device):
@@ -51,53 +52,55 @@ def replace_a_norm(subject, model, device):
     model.set_submodule(subject.norm, torch.nn.Tanh())
 
 
-def offload_sequentially(subject, model, device):
-    cpu_offload(model, execution_device=torch.device(device))
-
-
-def offload_in_groups(subject, model, device):
-    apply_group_offloading(model, torch.device(device), offload_type="block_level", num_blocks_per_group=1)
-
-
 def cast_layerwise(subject, model, device):
     apply_layerwise_casting(model, torch.float8_e4m3fn, torch.float32)
 
 
-@pytest.mark.parametrize("patch_first", [False, True], ids=["before", "after"])
+def assign_other_weights(subject, model, device):
+    subject.run(model, device)
+    model.load_state_dict({name: weight * 0.9 for name, weight in model.state_dict().items()}, assign=True)
+
+
+def reparametrize(subject, model, device):
+    first, second = (
+        [module for name, module in model.named_modules() if name.endswith(target)]
+        for target in subject.lora_targets[:2]
+    )
+    for layer in first:
+        parametrizations.weight_norm(layer).parametrizations.weight.original0.mul_(2)
+    for module in (*second, model.get_submodule(subject.norm)):
+        prune.l1_unstructured(module, "weight", 0.5)
+        module.weight_orig.mul_(2)  # `weight` is stale until the module's hook has run
+
+
+@before_and_after
 @pytest.mark.parametrize(
-    "change",
-    [
-        add_lora,
-        fuse_lora,
-        load_other_weights,
-        hook_children,
-        replace_a_norm,
-        offload_sequentially,
-        offload_in_groups,
-        cast_layerwise,
-    ],
+    "change", [add_lora, fuse_lora, load_other_weights, hook_children, replace_a_norm, cast_layerwise]
 )
-@torch.no_grad()
 def test_workflow(k, device, subject, change, patch_first):
-    stock, ours = subject.build(device), subject.build(device)
-    change(subject, stock, device)
-    expected = subject.run(stock, device)
-
-    if patch_first:
-        k.patch(ours, strict=True)
-    change(subject, ours, device)
-    if not patch_first:
-        k.patch(ours, strict=True)
-    result, ops = counted(lambda: subject.run(ours, device))
-    assert_matches(result, expected)
-    assert ops.total() >= 8
-
-    k.unpatch(ours)
-    assert not counted(lambda: subject.run(ours, device))[1]
-    assert torch.equal(subject.run(ours, device), expected)
+    check_change(k, subject, device, change, patch_first)
 
 
-@pytest.mark.parametrize("patch_first", [False, True], ids=["before", "after"])
+@before_and_after
+@pytest.mark.parametrize("change", [assign_other_weights, reparametrize])
+def test_new_parameters(k, subject, change, patch_first):
+    check_change(k, subject, "cpu", change, patch_first)
+
+
+@before_and_after
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_to_dtype(k, subject, dtype, patch_first):
+    def cast(subject, model, device):
+        subject.run(model, device)
+        model.to(dtype)
+
+    fp32 = subject.run(subject.build("cpu").to(dtype).float(), "cpu")
+    check_change(
+        k, subject, "cpu", cast, patch_first, compare=lambda *results: assert_model_accurate(*results, fp32)
+    )
+
+
+@before_and_after
 @pytest.mark.parametrize(
     "kind", [torch.nn.Linear, torch.nn.Dropout, SiLUActivation], ids=lambda kind: kind.__name__
 )
@@ -110,17 +113,6 @@ def test_a_child_whose_class_was_changed_is_still_called(k, subject, monkeypatch
     monkeypatch.setattr(kind, "forward", functools.wraps(original)(lambda self, x: original(self, x) * 0.75))
     k.patch(ours)
     assert_matches(subject.run(ours, "cpu"), subject.run(stock, "cpu"))
-
-
-@torch.no_grad()
-def test_the_patch_outlives_removed_hooks(k, device, subject):
-    model = subject.build(device)
-    twin = patched_copy(k, model)
-    usual = counted(lambda: subject.run(twin, device))[1]
-    offload_sequentially(subject, model, device)
-    k.patch(model)
-    remove_hook_from_module(model, recurse=True)
-    assert counted(lambda: subject.run(model.to(device), device))[1] == usual
 
 
 @torch.no_grad()
@@ -176,16 +168,40 @@ def test_fp64_runs_the_stock_arithmetic(k, device, subject):
     assert torch.equal(subject.run(patched_copy(k, stock), device), subject.run(stock, device))
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_every_parameter_gets_the_stock_gradient(k, device, subject, checkpointing):
-    def gradients(model):
-        if checkpointing:
-            (getattr(model, "enable_gradient_checkpointing", None) or model.gradient_checkpointing_enable)()
-        subject.run(model.train(), device).sin().mean().backward()
-        return {name: parameter.grad for name, parameter in model.named_parameters()}
+def checkpoint(subject, model, device):
+    (getattr(model, "enable_gradient_checkpointing", None) or model.gradient_checkpointing_enable)()
 
-    stock = subject.build(device)
-    torch.testing.assert_close(gradients(patched_copy(k, stock)), gradients(stock), rtol=1e-3, atol=1e-6)
+
+def checkpoint_a_lora(subject, model, device):
+    add_lora(subject, model, device)
+    checkpoint(subject, model, device)
+
+
+def train_all(subject, model, device):
+    model.requires_grad_()
+
+
+@before_and_after
+@pytest.mark.parametrize("change", [train_all, checkpoint, checkpoint_a_lora])
+def test_every_parameter_gets_the_stock_gradient(k, subject, change, patch_first):
+    check_workflow(
+        k,
+        lambda: subject.build("cpu"),
+        lambda model: change(subject, model, "cpu"),
+        lambda model: gradients(subject, model, "cpu"),
+        patch_first,
+        compare=assert_gradients_match,
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("change", [train_all, checkpoint])
+def test_gradients_on_a_gpu(k, subject, change):
+    """Apart, since PyTorch's backward kernels do not repeat bit for bit."""
+    stock = subject.build("cuda")
+    ours = patched_copy(k, stock)
+    change(subject, stock, "cuda"), change(subject, ours, "cuda")
+    assert_gradients_match(gradients(subject, ours, "cuda"), gradients(subject, stock, "cuda"))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -196,3 +212,30 @@ def test_compiles_whole_at_two_lengths(k, device, subject, backend):
     compiled = torch.compile(patched_copy(k, stock), fullgraph=True, backend=backend)
     for length in (2, 3):
         assert_matches(subject.run(compiled, device, length), subject.run(stock, device, length))
+
+
+@before_and_after
+@torch.no_grad()
+def test_a_compiled_model_follows_patch_and_unpatch(k, subject, patch_first):
+    def run():
+        ran.clear()
+        return subject.run(compiled, "cpu")
+
+    def noting_our_ops(graph, inputs):
+        ours = [node for node in graph.graph.nodes if "_ltx_kernels" in str(node.target)]
+        return lambda *arguments: (ran.extend(ours), graph(*arguments))[1]
+
+    torch.compiler.reset()
+    model, ran = subject.build("cpu"), []
+    expected = subject.run(model, "cpu")
+    if patch_first:
+        k.patch(model, strict=True)
+    compiled = torch.compile(model, fullgraph=True, backend=noting_our_ops)
+    if not patch_first:
+        run()
+        k.patch(compiled, strict=True)
+    assert_matches(run(), expected)
+    assert len(ran) >= 8
+    k.unpatch(compiled)
+    assert torch.equal(run(), expected)
+    assert not ran

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterator
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
+
+# Stock code names `to` or `float` as a tensor's methods. accelerate's `device_map` sets `to` on the model.
+_MODULE_METHODS = frozenset(name for name in vars(nn.Module) if not name.startswith("_"))
 
 
 def defining_class(module: nn.Module) -> type:
@@ -26,18 +31,44 @@ def is_written_beside(function: Callable[..., Any], owner: type) -> bool:
     return getattr(function, "__globals__", {}).get("__name__") == owner.__module__
 
 
+def _is_foreign(function: object, owner: type) -> bool:
+    """Whether it, or a decorator around it, comes from outside `owner`'s library and what that builds on."""
+    native = {owner.__module__.partition(".")[0], "torch", "kernels", *sys.stdlib_module_names}
+    while function is not None:
+        if isinstance(function, functools.partial):
+            return True
+        if isinstance(function, FunctionType):
+            library = function.__globals__.get("__name__", "").partition(".")[0]
+            if library not in native:
+                return True
+        function = getattr(function, "__wrapped__", None)
+    return False
+
+
+def _replaced_helper(function: Any, owner: type, module: nn.Module) -> str | None:
+    """A global or a method that stock code would run and a patch may skip, if it is no longer the stock one."""
+    for name in ("__call__", *function.__code__.co_names):
+        method = None if name in _MODULE_METHODS else getattr(type(module), name, None)
+        helpers = filter(callable, (method, function.__globals__.get(name)))
+        if any(_is_foreign(helper, owner) for helper in helpers):
+            return name
+    return None
+
+
 def code_objection(
     function: Callable[..., Any], owner: type, module: nn.Module, signatures: tuple[str, ...], reads: str
 ) -> str | None:
     """Why `function`, a method of `owner` that works on `module`, is not the code that a patch mirrors."""
     original = inspect.unwrap(function)
-    if not is_written_beside(original, owner):
+    if not is_written_beside(original, owner) or _is_foreign(function, owner):
         return "its class has been modified"
     parameters = list(inspect.signature(original).parameters)[1:]
     if parameters not in [signature.split() for signature in signatures]:
         return f"unknown signature ({', '.join(parameters)})"
+    if replaced := _replaced_helper(original, owner, module):
+        return f"{replaced} has been replaced"
     state = {*vars(module), *module._modules, *module._parameters, *module._buffers}
-    unknown = state.intersection(original.__code__.co_names).difference(reads.split())
+    unknown = state.intersection(original.__code__.co_names).difference(reads.split(), _MODULE_METHODS)
     return f"it uses {', '.join(sorted(unknown))}, unknown to the patch" if unknown else None
 
 

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from ..ops.norms import rmsnorm
-from . import choice, forwards, fp8_weights, generation
+from . import choice, forwards, fp8_weights, generation, replicas
 from .families import FAMILIES, SUPPORTED
 from .family import Family
 from .forwards import Patch
-from .report import Entry, Report
+from .report import Entry, Generation, Report
 
 
 class _Found(NamedTuple):
@@ -85,7 +85,9 @@ def _fp8_objection(found: list[_Found], gpus: list[torch.device]) -> str | None:
     layers = [
         layer for each in found if each.kind for layer in each.module.modules() if type(layer) is nn.Linear
     ]
-    if not any(layer.weight.dtype in (torch.float16, torch.bfloat16) for layer in layers):
+    # A quantised weight gives the dtype that it stands for.
+    weights = [layer.weight for layer in layers if type(layer.weight) in (torch.Tensor, nn.Parameter)]
+    if not any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights):
         return "it needs linear layers in float16 or bfloat16"
     return next(filter(None, map(choice.fp8_objection, gpus)), None)
 
@@ -98,13 +100,33 @@ def _note(gpus: list[torch.device], anything_patched: bool) -> str:
     return "On the CPU the PyTorch reference runs, with no speed-up; on a GPU the CUDA kernels will."
 
 
-def _set_fp8(target: object, found: list[_Found], fp8: bool) -> None:
-    for each in forwards.patches_of([each.module for each in found]):
-        each.fp8 = fp8
-    if fp8:
-        fp8_weights.keep_while_denoising(target)
-    else:
-        fp8_weights.stop_keeping(target)
+def _install(
+    target: object, found: list[_Found], patches: list[Patch], models: dict[str, nn.Module], fp8: bool
+) -> tuple[Generation, ...]:
+    """If it fails, the target is as it was, with what an earlier `patch` did."""
+    new_modules = [new.module for new in patches]
+    new_models = [model for model in models.values() if not generation.is_installed(model)]
+    was_fp8 = {each: each.fp8 for each in forwards.patches_of([each.module for each in found])}
+    try:
+        for new in patches:
+            forwards.install(new)
+        outlooks = tuple(generation.install(name, model) for name, model in models.items())
+        replicas.install(new_modules + new_models)
+        for each in was_fp8:
+            each.fp8 = fp8
+        (fp8_weights.keep_while_denoising if fp8 else fp8_weights.stop_keeping)(target)
+    except BaseException:
+        for each, setting in was_fp8.items():
+            each.fp8 = setting
+        _remove(new_modules + new_models)
+        raise
+    return outlooks
+
+
+def _remove(modules: list[nn.Module]) -> None:
+    generation.remove(modules)
+    forwards.remove(modules)
+    replicas.remove(modules)
 
 
 def patch(target: object, *, fp8: bool = False, strict: bool = False, paths: object = None) -> Report:
@@ -148,29 +170,17 @@ def patch(target: object, *, fp8: bool = False, strict: bool = False, paths: obj
             raise ValueError(f"target: {message}")
         warnings.warn(message, stacklevel=2)
     elif strict and refused:
-        raise ValueError(f"target: {refused[0].name} cannot be patched: {refused[0].detail}")
+        raise ValueError(f"target: {refused[0].name or refused[0].kind} cannot be patched: {refused[0].detail}")
     elif no_fp8 and strict:
         raise ValueError(f"fp8 cannot be used: {no_fp8}")
     elif no_fp8:
         warnings.warn(f"FP8 is skipped: {no_fp8}", stacklevel=2)
 
     models = generation.language_models(_roots(target)) if patched else {}
-    new_models = [model for model in models.values() if not generation.is_installed(model)]
-    try:
-        for new in patches:
-            forwards.install(new)
-        outlooks = tuple(generation.install(name, model) for name, model in models.items())
-    except BaseException:
-        generation.remove(new_models)
-        forwards.remove([new.module for new in patches])
-        raise
-    _set_fp8(target, found, fp8)
-    return dataclasses.replace(report, generation=outlooks)
+    return dataclasses.replace(report, generation=_install(target, found, patches, models, fp8))
 
 
 def unpatch(target: object) -> None:
     """Undoes `patch`. Hooks added before or after it stay."""
-    modules = [module for root in _roots(target).values() for module in root.modules()]
-    generation.remove(modules)
-    forwards.remove(modules)
+    _remove([module for root in _roots(target).values() for module in root.modules()])
     fp8_weights.stop_keeping(target)

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from .counting import Counts, counting
 
 
 class Entry(NamedTuple):
@@ -40,6 +44,14 @@ class Report:
     patched: tuple[Entry, ...]
     skipped: tuple[Entry, ...]
     generation: tuple[Generation, ...] = field(default=(), compare=False)  # each call updates its model's
+    counts: Counts | None = field(default=None, compare=False)  # of the latest `counting` block
+
+    @contextmanager
+    def counting(self) -> Iterator[Counts]:
+        """Counts the kernels and fallbacks of what this thread runs in the block, which it slows down."""
+        with counting() as counts:
+            object.__setattr__(self, "counts", counts)
+            yield counts
 
     def __repr__(self) -> str:
         rows = [("module", "count", "state", "detail")]
@@ -53,4 +65,5 @@ class Report:
         headline = (
             f"ltx-kernels: {len(self.patched)} modules patched, {len(self.skipped)} skipped.\n{self.note}"
         )
-        return "\n".join([headline, *(table if len(rows) > 1 else ()), *map(str, self.generation)])
+        runs = [*self.generation, *([self.counts] if self.counts else [])]
+        return "\n".join([headline, *(table if len(rows) > 1 else ()), *map(str, runs)])

@@ -1,0 +1,68 @@
+"""Code that another library has put where a patch would skip it."""
+
+import functools
+
+import pytest
+from diffusers.models.activations import GELU
+from diffusers.models.transformers import transformer_ltx
+from transformers.models.llama import modeling_llama
+
+from tests.models.subjects import Llama, Ltx
+from tests.models.workflows import check_workflow
+
+LTX, LLAMA = Ltx(), Llama()
+
+
+def shrinking(function):
+    @functools.wraps(function, updated=())
+    def wrapper(*args, **kwargs):
+        result = function(*args, **kwargs)
+        return tuple(each * 0.5 for each in result) if isinstance(result, tuple) else result * 0.5
+
+    return wrapper
+
+
+def check_skipped(k, subject, change, reason):
+    model = subject.build("cpu")
+    change(model)
+    assert {entry.detail for entry in k.patch(model).skipped} == {reason}
+    check_workflow(
+        k, lambda: subject.build("cpu"), change, lambda model: subject.run(model, "cpu"), False, strict=False
+    )
+
+
+@pytest.mark.parametrize(
+    ("subject", "holder", "name"),
+    [
+        (LLAMA, modeling_llama, "apply_rotary_pos_emb"),
+        (LLAMA, modeling_llama.LlamaMLP, "forward"),
+        (LLAMA, modeling_llama.LlamaRMSNorm, "forward"),
+        (LTX, transformer_ltx, "apply_rotary_emb"),
+        (LTX, transformer_ltx, "dispatch_attention_fn"),
+        (LTX, transformer_ltx.LTXVideoAttnProcessor, "__call__"),
+        (LTX, transformer_ltx.LTXVideoTransformerBlock, "forward"),
+        (LTX, GELU, "gelu"),
+    ],
+)
+def test_a_replaced_function_keeps_running(k, monkeypatch, subject, holder, name):
+    monkeypatch.setattr(holder, name, shrinking(getattr(holder, name)))
+    is_forward = name in ("forward", "__call__")
+    reason = "its class has been modified" if is_forward else f"{name} has been replaced"
+    check_skipped(k, subject, lambda model: model, reason)
+
+
+@pytest.mark.parametrize(
+    ("subject", "path", "name"),
+    [
+        (LLAMA, "model.layers.0.mlp", "__call__"),
+        (LLAMA, LLAMA.norm, "__call__"),
+        (LTX, "transformer_blocks.0", "__call__"),
+        (LTX, "transformer_blocks.0.ff.net.0", "gelu"),
+    ],
+)
+def test_a_subclass_that_overrides_more_than_forward_keeps_running(k, subject, path, name):
+    def subclass(model):
+        module = model.get_submodule(path)
+        module.__class__ = type("Shrunk", (type(module),), {name: shrinking(getattr(type(module), name))})
+
+    check_skipped(k, subject, subclass, f"{name} has been replaced")

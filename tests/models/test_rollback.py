@@ -1,0 +1,81 @@
+"""A `patch` that fails at any step, and `unpatch`, leave no trace."""
+
+import pytest
+import torch
+from accelerate import cpu_offload
+from diffusers.hooks import apply_layerwise_casting
+
+from tests.models.subjects import Llama, Ltx, counted
+from tests.models.workflows import each_subject
+
+STEPS = ("forwards.install", "replicas.install", "fp8_weights.keep_while_denoising")
+
+
+def attributes(model):
+    return {name: set(vars(module)) for name, module in model.named_modules()}
+
+
+def interrupt(k, monkeypatch, step, after=0):
+    """The step does its work, and its call number `after` then raises."""
+    module_name, name = step.split(".")
+    module = getattr(k.integrations, module_name)
+    original, calls = getattr(module, name), iter(range(1000))
+
+    def interrupted(*arguments):
+        original(*arguments)
+        if next(calls) == after:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(module, name, interrupted)
+
+
+@each_subject
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    "hook",
+    [
+        torch.nn.Module.eval,
+        lambda model: cpu_offload(model, torch.device("cpu")),
+        lambda model: apply_layerwise_casting(model, torch.float8_e4m3fn, torch.bfloat16),
+    ],
+    ids=["bare", "accelerate", "diffusers"],
+)
+def test_an_interrupted_patch_leaves_stock(k, monkeypatch, subject, step, hook):
+    model = subject.build("cpu", torch.bfloat16)
+    hook(model)
+    expected, before = counted(lambda: subject.run(model, "cpu"))[0], attributes(model)
+    with monkeypatch.context() as scope:
+        interrupt(k, scope, step, after=5 if step == "forwards.install" else 0)
+        scope.setattr(k.integrations.patching, "_fp8_objection", lambda *_: None)
+        with pytest.raises(KeyboardInterrupt):
+            k.patch(model, fp8=True)
+    result, ops = counted(lambda: subject.run(model, "cpu"))
+    assert not ops
+    assert torch.equal(result, expected)
+    assert attributes(model) == before
+    k.patch(model, strict=True)
+    assert counted(lambda: subject.run(model, "cpu"))[1]
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("step", ["replicas.install", "fp8_weights.stop_keeping"])
+def test_an_interrupted_second_patch_leaves_the_first(k, monkeypatch, step, fp8):
+    subject = Ltx()
+    pipe = subject.pipeline().to(torch.bfloat16)
+    k.patch(pipe, fp8=fp8, strict=True)
+    expected, usual = counted(lambda: subject.denoise(pipe))
+    interrupt(k, monkeypatch, step)
+    with pytest.raises(KeyboardInterrupt):
+        k.patch(pipe, fp8=not fp8)
+    result, ops = counted(lambda: subject.denoise(pipe))
+    assert ops == usual
+    assert torch.equal(result, expected)
+
+
+@pytest.mark.parametrize("subject", [Ltx(), Llama()], ids=["ltx", "llama"])
+def test_unpatch_leaves_no_attribute(k, subject):
+    model = subject.build("cpu")
+    before = attributes(model)
+    k.patch(model), k.patch(model)
+    k.unpatch(model)
+    assert attributes(model) == before
