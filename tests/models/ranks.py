@@ -5,7 +5,9 @@ import sys
 import traceback
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from diffusers import ContextParallelConfig
@@ -30,7 +32,9 @@ def forward(subject):
 def backward(subject):
     def run(model):
         found = gradients(subject, model, "cpu")
-        return {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in found.items()}
+        return {
+            name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in found.items()
+        }
 
     return run
 
@@ -53,19 +57,40 @@ def check_parallel(k, subject, change, runs, patch_first, build=None):
         check_workflow(k, build or (lambda: subject.build("cpu")), change, run, patch_first, compare=compare)
 
 
+def split_tokens(model, degree="ulysses_degree"):
+    with mock.patch("torch.accelerator.device_count", return_value=1):  # diffusers divides by it
+        model.enable_parallelism(config=ContextParallelConfig(**{degree: 2}))
+
+
+UNMASKED = {"encoder_attention_mask": None, "return_dict": False}
+
+
 def context_parallel(k, patch_first, folder):
-    def split(model):
-        model.enable_parallelism(config=ContextParallelConfig(ulysses_degree=2))
+    check_parallel(k, LTX, split_tokens, [lambda model: LTX.run(model, "cpu", **UNMASKED)], patch_first)
 
-    def run(model):
-        return LTX.run(model, "cpu", encoder_attention_mask=None)
 
-    check_parallel(k, LTX, split, [run], patch_first)
+@torch.no_grad()
+def context_parallel_raises_where_stock_does(k, patch_first, folder):
+    for degree, arguments in (
+        ("ulysses_degree", {"return_dict": False}),  # a mask
+        ("ulysses_degree", {**UNMASKED, "per_token": True}),
+        ("ulysses_degree", {**UNMASKED, "return_dict": True}),
+        ("ring_degree", UNMASKED),
+    ):
+        stock, ours = LTX.build("cpu"), LTX.build("cpu")
+        if patch_first:
+            k.patch(ours)
+        split_tokens(stock, degree), split_tokens(ours, degree)
+        k.patch(ours, strict=True)
+        for model in (stock, ours):
+            with pytest.raises((RuntimeError, ValueError), match=r"must match|Expected output|return_lse"):
+                LTX.run(model, "cpu", **arguments)
 
 
 def transformers_tensor_parallel(k, patch_first, folder):
     def load():
-        return AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
+        config = DistributedConfig(tp_size=2)
+        return AutoModelForCausalLM.from_pretrained(folder, distributed_config=config, use_kernels=False)
 
     check_parallel(k, QWEN3, torch.nn.Module.eval, [forward(QWEN3), generate, backward(QWEN3)], False, load)
 
@@ -98,10 +123,25 @@ def fsdp_qwen3(k, patch_first, folder):
 
 CASES = {
     f"{case.__name__}-{'after' if patch_first else 'before'}": (case, patch_first)
-    for case in (context_parallel, transformers_tensor_parallel, torch_tensor_parallel, fsdp_ltx, fsdp_qwen3)
+    for case in (
+        context_parallel,
+        context_parallel_raises_where_stock_does,
+        transformers_tensor_parallel,
+        torch_tensor_parallel,
+        fsdp_ltx,
+        fsdp_qwen3,
+    )
     for patch_first in (False, True)
     if not (patch_first and case is transformers_tensor_parallel)  # it shards while it loads
 }
+
+
+def failure_of(case, *arguments):
+    try:
+        case(*arguments)
+    except Exception:
+        return traceback.format_exc()
+    return None
 
 
 def main(rank, folder):
@@ -110,10 +150,7 @@ def main(rank, folder):
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
     for name, (case, patch_first) in CASES.items():
-        try:
-            failures[name] = case(k, patch_first, folder / "model")
-        except Exception:
-            failures[name] = traceback.format_exc()
+        failures[name] = failure_of(case, k, patch_first, folder / "model")
     (folder / f"{rank}.json").write_text(json.dumps(failures))
     dist.destroy_process_group()
 

@@ -66,7 +66,9 @@ class Ltx:
         def new(*shape):
             return torch.randn(shape, generator=generator).bfloat16().to(device, dtype)
 
-        extras.setdefault("encoder_attention_mask", (torch.arange(12) % 3 < torch.tensor([[1], [2]])).to(device))
+        extras.setdefault(
+            "encoder_attention_mask", (torch.arange(12) % 3 < torch.tensor([[1], [2]])).to(device)
+        )
         return model(
             hidden_states=new(2, tokens, 8),
             encoder_hidden_states=new(2, 12, 32),
@@ -76,7 +78,7 @@ class Ltx:
             width=5,
             rope_interpolation_scale=(0.32, 32, 32),
             **extras,
-        ).sample
+        )[0]
 
     def pipeline(self):
         pipe = ltx_pipeline("tiny", "cpu", torch.float32)

@@ -1,14 +1,20 @@
 """`layers` under kernels' `kernelize` and transformers' `use_kernels`."""
 
+from types import MethodType
+from unittest import mock
+
 import pytest
 import torch
+from accelerate import cpu_offload
 from kernels import LayerRepository, Mode, kernelize, use_kernel_mapping
 from transformers import AutoModelForCausalLM, KernelConfig
 from transformers.activations import ACT2FN
 from transformers.models.gpt_oss import modeling_gpt_oss
 from transformers.models.llama import modeling_llama
 
-from tests.models.subjects import Llama, assert_matches, counted
+from tests.models.generating import Twins
+from tests.models.subjects import Llama, assert_matches, counted, patched_copy
+from tests.models.workflows import before_and_after
 from tools.local import REPO_ID
 
 LLAMA = Llama()
@@ -39,18 +45,76 @@ def test_kernelize(k, device, mode):
     assert_matches(result, LLAMA.run(LLAMA.build(device), device))
 
 
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_kernelize_beside_patch(k, device, patch_first):
-    model = LLAMA.build(device)
-    expected = LLAMA.run(model, device)
+@before_and_after
+def test_patch_stands_in_for_hub_layers_until_unpatch(k, device, patch_first):
+    stock, model = (kernelized(k, LLAMA.build(device), device) for _ in range(2))
+    expected, layers = counted(lambda: LLAMA.run(stock, device))
+    usual = counted(lambda: LLAMA.run(patched_copy(k, LLAMA.build(device)), device))[1]
     if patch_first:
         k.patch(model)
-    k.patch(kernelized(k, model, device))
+        assert_matches(LLAMA.run(kernelized(k, model, device), device), expected)
+    k.patch(model, strict=True)
     result, ops = counted(lambda: LLAMA.run(model, device))
     assert_matches(result, expected)
-    assert (ops["rmsnorm"], ops["rope_qk"]) == (5, 2)
+    assert ops == usual
     k.unpatch(model)
-    assert torch.equal(LLAMA.run(model, device), LLAMA.run(kernelized(k, LLAMA.build(device), device), device))
+    result, ops = counted(lambda: LLAMA.run(model, device))
+    assert torch.equal(result, expected)
+    assert ops == layers
+
+
+def test_a_kernelized_model_generates_on_the_fast_path(k):
+    twins = Twins(k, "cpu", kernelized(k, LLAMA.build("cpu"), "cpu"))
+    twins.check()
+    twins.assert_fast()
+
+
+def test_hub_layers_beneath_offload_hooks(k):
+    model = cpu_offload(kernelized(k, LLAMA.build("cpu"), "cpu"), torch.device("cpu"))
+    expected, layers = counted(lambda: LLAMA.run(model, "cpu"))
+    k.patch(model, strict=True)
+    assert_matches(counted(lambda: LLAMA.run(model, "cpu"))[0], expected)
+    k.unpatch(model)
+    assert counted(lambda: LLAMA.run(model, "cpu"))[1] == layers
+
+
+def test_an_interrupted_patch_puts_hub_layers_back(k, monkeypatch):
+    model = kernelized(k, LLAMA.build("cpu"), "cpu")
+    before = [module.forward for module in model.modules()]
+    monkeypatch.setattr(k.integrations.replicas, "install", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        k.patch(model)
+    assert [module.forward for module in model.modules()] == before
+
+
+def test_unpatch_does_not_bring_back_hub_layers_that_were_reset(k):
+    model = kernelized(k, LLAMA.build("cpu"), "cpu")
+    if not hasattr(model, "reset_kernels"):
+        pytest.skip("transformers 5.17 cannot reset them")
+    k.patch(model)
+    model.reset_kernels()
+    k.unpatch(model)
+    assert not counted(lambda: LLAMA.run(model, "cpu"))[1]
+
+
+def test_a_forward_set_over_a_hub_layer_keeps_running(k):
+    model = kernelized(k, LLAMA.build("cpu"), "cpu")
+    model.model.norm.forward = MethodType(lambda self, x: x * self.weight, model.model.norm)
+    expected = LLAMA.run(model, "cpu")
+    assert [entry.name for entry in k.patch(model).skipped] == ["model.norm"]
+    assert_matches(LLAMA.run(model, "cpu"), expected)
+
+
+def test_patch_again_after_a_loaded_model_changes_mode(k, tmp_path):
+    """transformers 5.27 kernelizes it anew on `train()` and `eval()`."""
+    LLAMA.build("cpu").save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    expected = LLAMA.run(model, "cpu")
+    k.patch(model, strict=True)
+    usual = counted(lambda: LLAMA.run(model, "cpu"))[1]
+    assert_matches(LLAMA.run(model.train().eval(), "cpu"), expected)
+    k.patch(model, strict=True)
+    assert counted(lambda: LLAMA.run(model, "cpu"))[1] == usual
 
 
 @pytest.mark.parametrize("name", ["gelu", "gelu_pytorch_tanh"])

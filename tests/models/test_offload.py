@@ -82,7 +82,8 @@ def test_loaded_with_a_device_map(k, device, subject, tmp_path, tmp_path_factory
 
     def load():
         places, folder = device_map(saved, torch.device(device)), tmp_path_factory.mktemp("weights")
-        return type(saved).from_pretrained(tmp_path, device_map=places, offload_folder=str(folder))
+        options = {} if isinstance(subject, Ltx) else {"use_kernels": False}  # they would come from the Hub
+        return type(saved).from_pretrained(tmp_path, device_map=places, offload_folder=str(folder), **options)
 
     check_workflow(k, load, torch.nn.Module.eval, lambda model: subject.run(model, device), False)
 

@@ -17,7 +17,9 @@ def torchao():
 
 @pytest.fixture(scope="module")
 def bitsandbytes():
-    with mock.patch("kernels.get_kernel", side_effect=ImportError):  # its import would ask the Hub for a kernel
+    with mock.patch(
+        "kernels.get_kernel", side_effect=ImportError
+    ):  # its import would ask the Hub for a kernel
         return pytest.importorskip("bitsandbytes")
 
 

@@ -1,5 +1,7 @@
 """A `patch` that fails at any step, and `unpatch`, leave no trace."""
 
+import itertools
+
 import pytest
 import torch
 from accelerate import cpu_offload
@@ -19,7 +21,7 @@ def interrupt(k, monkeypatch, step, after=0):
     """The step does its work, and its call number `after` then raises."""
     module_name, name = step.split(".")
     module = getattr(k.integrations, module_name)
-    original, calls = getattr(module, name), iter(range(1000))
+    original, calls = getattr(module, name), itertools.count()
 
     def interrupted(*arguments):
         original(*arguments)

@@ -11,7 +11,7 @@ before_and_after = pytest.mark.parametrize("patch_first", [False, True], ids=["b
 
 
 def check_workflow(k, build, change, run, patch_first, *, strict=True, compare=assert_matches):
-    """`change` is made before or after `patch`; `run` gives the stock result on our ops, which are returned."""
+    """`change` is made before or after `patch`; `run` gives the stock result. Returns our ops in it."""
     stock, ours = build(), build()
     change(stock)
     expected = counted(lambda: run(stock))[0]
@@ -23,7 +23,7 @@ def check_workflow(k, build, change, run, patch_first, *, strict=True, compare=a
         k.patch(ours, strict=strict)
     result, ops = counted(lambda: run(ours))
     compare(result, expected)
-    assert ops.total() >= 8
+    assert ops.total() >= 8, ops
 
     k.unpatch(ours)
     result, leftovers = counted(lambda: run(ours))

@@ -46,7 +46,7 @@ def _is_foreign(function: object, owner: type) -> bool:
 
 
 def _replaced_helper(function: Any, owner: type, module: nn.Module) -> str | None:
-    """A global or a method that stock code would run and a patch may skip, if it is no longer the stock one."""
+    """A global or a method that stock code runs and a patch may skip, if it is not the stock one."""
     for name in ("__call__", *function.__code__.co_names):
         method = None if name in _MODULE_METHODS else getattr(type(module), name, None)
         helpers = filter(callable, (method, function.__globals__.get(name)))
@@ -124,7 +124,7 @@ def is_stock_forward(module: nn.Module, forward: object) -> bool:
     )
 
 
-def _places(module: nn.Module) -> Iterator[tuple[object, str, object]]:
+def places(module: nn.Module) -> Iterator[tuple[object, str, object]]:
     """(holder, attribute, value) wherever accelerate or diffusers may keep the innermost forward."""
     yield module, "forward", module.forward
     yield module, "_old_forward", vars(module).get("_old_forward")
@@ -134,9 +134,7 @@ def _places(module: nn.Module) -> Iterator[tuple[object, str, object]]:
 
 
 def is_patched(module: nn.Module) -> bool:
-    return any(
-        isinstance(value, Patch) and not isinstance(value, _Retired) for _, _, value in _places(module)
-    )
+    return any(isinstance(value, Patch) and not isinstance(value, _Retired) for _, _, value in places(module))
 
 
 def patches_of(modules: list[nn.Module]) -> list[Patch]:
@@ -147,7 +145,7 @@ def patches_of(modules: list[nn.Module]) -> list[Patch]:
 
 def stock_places(module: nn.Module) -> list[tuple[object, str]]:
     """Where a patch would go. Empty if an unfamiliar wrapper holds the module's forward."""
-    return [(holder, name) for holder, name, value in _places(module) if is_stock_forward(module, value)]
+    return [(holder, name) for holder, name, value in places(module) if is_stock_forward(module, value)]
 
 
 def install(patch: Patch) -> None:
@@ -155,14 +153,18 @@ def install(patch: Patch) -> None:
         setattr(holder, name, patch)
 
 
+def reset(module: nn.Module, holder: object, name: str) -> None:
+    """Puts the module's own forward in one of its places."""
+    if holder is module and name == "forward":
+        del module.forward
+    else:
+        setattr(holder, name, MethodType(type(module).forward, module))
+
+
 def remove(modules: list[nn.Module]) -> None:
     for module in modules:
-        for holder, name, value in _places(module):
-            if not isinstance(value, Patch):
-                continue
-            if holder is module and name == "forward":
-                del module.forward
-            else:
-                setattr(holder, name, MethodType(type(module).forward, module))
+        for holder, name, value in places(module):
+            if isinstance(value, Patch):
+                reset(module, holder, name)
     for patch in patches_of(modules):
         patch.__class__ = _Retired

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..ops.norms import rmsnorm
-from . import choice, forwards, fp8_weights, generation, replicas
+from . import choice, forwards, fp8_weights, generation, hub_layers, replicas
 from .families import FAMILIES, SUPPORTED
 from .family import Family
 from .forwards import Patch
@@ -62,7 +62,7 @@ def _find(target: object) -> list[_Found]:
 def _objection(kind: type[Patch], module: nn.Module) -> str | None:
     if forwards.is_patched(module):
         return None
-    if not forwards.stock_places(module):
+    if not forwards.stock_places(module) and not hub_layers.holds_forward(module):
         return "an unfamiliar wrapper holds its forward"
     return kind.objection(module)
 
@@ -107,7 +107,11 @@ def _install(
     new_modules = [new.module for new in patches]
     new_models = [model for model in models.values() if not generation.is_installed(model)]
     was_fp8 = {each: each.fp8 for each in forwards.patches_of([each.module for each in found])}
+    progress_bar = vars(target).get("progress_bar")
+    patched = new_modules + [each.module for each in found if forwards.is_patched(each.module)]
+    kernelized = hub_layers.in_the_way(patched)
     try:
+        hub_layers.set_aside(kernelized)
         for new in patches:
             forwards.install(new)
         outlooks = tuple(generation.install(name, model) for name, model in models.items())
@@ -118,7 +122,10 @@ def _install(
     except BaseException:
         for each, setting in was_fp8.items():
             each.fp8 = setting
-        _remove(new_modules + new_models)
+        fp8_weights.stop_keeping(target)
+        if progress_bar is not None:
+            vars(target)["progress_bar"] = progress_bar
+        _remove(new_modules + new_models + kernelized)
         raise
     return outlooks
 
@@ -126,6 +133,7 @@ def _install(
 def _remove(modules: list[nn.Module]) -> None:
     generation.remove(modules)
     forwards.remove(modules)
+    hub_layers.put_back(modules)
     replicas.remove(modules)
 
 
@@ -170,7 +178,9 @@ def patch(target: object, *, fp8: bool = False, strict: bool = False, paths: obj
             raise ValueError(f"target: {message}")
         warnings.warn(message, stacklevel=2)
     elif strict and refused:
-        raise ValueError(f"target: {refused[0].name or refused[0].kind} cannot be patched: {refused[0].detail}")
+        raise ValueError(
+            f"target: {refused[0].name or refused[0].kind} cannot be patched: {refused[0].detail}"
+        )
     elif no_fp8 and strict:
         raise ValueError(f"fp8 cannot be used: {no_fp8}")
     elif no_fp8:
