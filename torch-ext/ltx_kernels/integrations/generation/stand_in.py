@@ -2,15 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from ..graphs.shelf import Shelf
 from ..llama import CACHE_NAMES
 from ..report import Generation
 from .coverage import NotCovered, check_step_arguments
 from .decoder import Decoder
-from .shelf import Shelf
+from .step import Step
+
+
+class _Criteria:
+    """Stopping criteria that pass on each text which may go on, once they have judged it."""
+
+    def __init__(self, criteria: Any, then: Callable[[Tensor], None]) -> None:
+        self._criteria, self._then, self._max_length = criteria, then, criteria.max_length
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._criteria, name)
+
+    def __iter__(self) -> Any:
+        return iter(self._criteria)
+
+    def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        verdicts = self._criteria(input_ids, *args, **kwargs)
+        if input_ids.shape[1] != self._max_length:
+            self._then(input_ids)
+        return verdicts
 
 
 class StandIn:
@@ -20,7 +41,7 @@ class StandIn:
     `_sample` ever see this object, and other threads never do.
     """
 
-    def __init__(self, model: Any, shelf: Shelf, outcome: Generation, is_cache_given: bool) -> None:
+    def __init__(self, model: Any, shelf: Shelf[Step], outcome: Generation, is_cache_given: bool) -> None:
         self._model, self._shelf, self._outcome = model, shelf, outcome
         self._is_cache_given = is_cache_given
         self._decoder: Decoder | None = None
@@ -29,6 +50,10 @@ class StandIn:
         return getattr(self._model, name)
 
     def _sample(self, input_ids: Tensor, **arguments: Any) -> Any:
+        # The next step starts before the host waits for the verdict, unless a streamer could then change
+        # the weights under it.
+        if arguments.get("streamer") is None and not arguments.get("synced_gpus"):
+            arguments["stopping_criteria"] = _Criteria(arguments["stopping_criteria"], self._start_early)
         try:
             result = type(self._model)._sample(self, input_ids, **arguments)
             is_cache_returned = not isinstance(result, Tensor)
@@ -64,6 +89,10 @@ class StandIn:
         if fused_logits is None:
             return self._model(**inputs)
         return self._output_class(logits=fused_logits, **self._cache_field)
+
+    def _start_early(self, input_ids: Tensor) -> None:
+        if self._decoder is not None:
+            self._decoder.start_early(input_ids)
 
     def _stop_decoding(self, keep_step: bool = False) -> None:
         decoder, self._decoder = self._decoder, None

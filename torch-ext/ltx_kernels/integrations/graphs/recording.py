@@ -13,20 +13,20 @@ import torch
 from torch import Tensor
 
 # While PyTorch records, sampling or replaying on any other thread raises. So a call records only when no
-# other thread is generating, and one that starts meanwhile waits here.
+# other thread is in `running`, and one that starts meanwhile waits here.
 _GATE = threading.RLock()
-_GENERATING: dict[object, int] = {}  # the thread of each running call
+_RUNNING: dict[object, int] = {}  # the thread of each running call
 
 
 @contextlib.contextmanager
-def generating() -> Iterator[None]:
+def running() -> Iterator[None]:
     call = object()
     try:
         with _GATE:
-            _GENERATING[call] = threading.get_ident()
+            _RUNNING[call] = threading.get_ident()
         yield
     finally:
-        _GENERATING.pop(call, None)
+        _RUNNING.pop(call, None)
 
 
 def can_replay(device: torch.device) -> bool:
@@ -42,6 +42,12 @@ def current_stream(device: torch.device) -> int | None:
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     # PyTorch deals out a few streams in turn. Those of high priority are the least likely to be in use.
     return torch.cuda.Stream(device, priority=-1)
+
+
+@functools.cache
+def _early_stream(device: torch.device) -> torch.cuda.Stream:
+    # Of ordinary priority, or a step would starve the few kernels that the host is waiting for.
+    return torch.cuda.Stream(device)
 
 
 class Graph:
@@ -63,6 +69,28 @@ class Graph:
     def replay(self) -> Tensor:
         """The next replay overwrites the result."""
         self._graph.replay()
+        return self._result
+
+
+class EarlyReplay:
+    """A replay after the work queued so far, which a wait for the current stream does not include."""
+
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self._graph, self._stream, self._side = (
+            graph,
+            torch.cuda.current_stream(device),
+            _early_stream(device),
+        )
+        self._result: Tensor | None = None
+
+    def start(self) -> None:
+        self._side.wait_stream(self._stream)
+        with torch.cuda.stream(self._side):
+            self._result = self._graph.replay()
+
+    def join(self) -> Tensor | None:
+        """Before anything that the graph touches is used, changed or freed."""
+        self._stream.wait_stream(self._side)
         return self._result
 
 
@@ -88,9 +116,9 @@ class Recorder:
         self._anchors: dict[torch.device, Graph] = {}  # never replayed; each keeps a pool alive
 
     def record(self, launch: Callable[[], Tensor], device: torch.device) -> Graph | None:
-        """None while another thread is generating."""
+        """None while another thread is in `running`."""
         with _GATE:
-            if set(_GENERATING.copy().values()) - {threading.get_ident()}:
+            if set(_RUNNING.copy().values()) - {threading.get_ident()}:
                 return None
             # What PyTorch makes here in inference mode, it could not update outside it.
             with _collector_paused(), torch.inference_mode(False), torch.no_grad():
