@@ -42,7 +42,7 @@ def _line(title: str, counts: Counter[str]) -> str:
     return f"{title}: {sum(counts.values())}" + (f" ({parts})." if parts else ".")
 
 
-def _calls_of(kind: type) -> Iterator[CodeType]:
+def _calls_of(kind: type[Patch]) -> Iterator[CodeType]:
     for subclass in kind.__subclasses__():
         if "__call__" in vars(subclass):
             yield vars(subclass)["__call__"].__code__

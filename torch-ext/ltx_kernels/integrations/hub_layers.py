@@ -32,7 +32,7 @@ def holds_forward(module: nn.Module) -> bool:
 
 
 def in_the_way(patched: Iterable[nn.Module]) -> list[nn.Module]:
-    modules = []
+    modules: list[nn.Module] = []
     for module in patched:
         absorbed = [each for each in module.children() if getattr(each, "kernel_layer_name", "") in _ABSORBED]
         modules += filter(holds_forward, (module, *absorbed))
