@@ -49,7 +49,8 @@ def test_kernelize(k, device, mode):
 def test_patch_stands_in_for_hub_layers_until_unpatch(k, device, patch_first):
     stock, model = (kernelized(k, LLAMA.build(device), device) for _ in range(2))
     expected, layers = counted(lambda: LLAMA.run(stock, device))
-    usual = counted(lambda: LLAMA.run(patched_copy(k, LLAMA.build(device)), device))[1]
+    plain = patched_copy(k, LLAMA.build(device))
+    usual = counted(lambda: LLAMA.run(plain, device))[1]
     if patch_first:
         k.patch(model)
         assert_matches(LLAMA.run(kernelized(k, model, device), device), expected)

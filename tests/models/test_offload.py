@@ -113,14 +113,17 @@ def test_the_patch_outlives_removed_hooks(k, device, subject):
     assert counted(lambda: subject.run(model.to(device), device))[1] == usual
 
 
-@pytest.mark.gpu
 @before_and_after
 @pytest.mark.parametrize("method", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])
-def test_pipeline_offload(k, method, patch_first):
+def test_pipeline_offload(k, device, method, patch_first):
     """A pipeline takes its hooks off and puts them on again after every call."""
+    if (device, method) == ("cpu", "enable_sequential_cpu_offload"):
+        pytest.skip("a stock pipeline cannot do this with the CPU as its device")
 
     def two_calls(pipe):
         return [LTX.denoise(pipe) for _ in range(2)]
 
-    ops = check_workflow(k, LTX.pipeline, lambda pipe: getattr(pipe, method)(), two_calls, patch_first)
-    assert ops["norm_rope_qk"] == 8
+    ops = check_workflow(
+        k, LTX.pipeline, lambda pipe: getattr(pipe, method)(device=device), two_calls, patch_first
+    )
+    assert ops["norm_rope_qk"] + ops["rope_qk"] == 8
