@@ -5,9 +5,10 @@ import functools
 import pytest
 from diffusers.models.activations import GELU
 from diffusers.models.transformers import transformer_ltx
+from torch.nn import functional
 from transformers.models.llama import modeling_llama
 
-from tests.models.subjects import Llama, Ltx
+from tests.models.subjects import Llama, Ltx, assert_matches, counted, patched_copy
 from tests.models.workflows import check_workflow
 
 LTX, LLAMA = Ltx(), Llama()
@@ -66,3 +67,26 @@ def test_a_subclass_that_overrides_more_than_forward_keeps_running(k, subject, p
         module.__class__ = type("Shrunk", (type(module),), {name: shrinking(getattr(type(module), name))})
 
     check_skipped(k, subject, subclass, f"{name} has been replaced")
+
+
+@pytest.mark.parametrize("subject", [LTX, LLAMA])
+def test_sdpa_that_is_replaced_after_patch_keeps_running(k, monkeypatch, subject):
+    def run(model):
+        if subject is LTX:
+            return subject.run(model, "cpu")
+        options = {"pad_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(subject.prompt("cpu"), max_new_tokens=3, **options).logits
+
+    stock = subject.build("cpu")
+    ours, name = patched_copy(k, stock), "scaled_dot_product_attention"
+    monkeypatch.setattr(functional, name, shrinking(getattr(functional, name)))
+    result, ops = counted(lambda: run(ours))
+    assert_matches(result, run(stock))
+    assert not ops["attention"]  # the reference calls the function too; a CUDA kernel would not
+
+
+def test_a_transformer_forward_that_is_replaced_after_patch_keeps_running(k, monkeypatch):
+    stock = LTX.build("cpu")
+    ours = patched_copy(k, stock)
+    monkeypatch.setattr(type(stock), "forward", shrinking(type(stock).forward))
+    assert_matches(*(LTX.run(model, "cpu", return_dict=False) for model in (ours, stock)))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..reference.fp8 import MAX_WIDTH
-from .plain import are_alike, is_autocast, is_plain_linear, linear_parameters, needs_gradients
+from .plain import are_alike, is_autocast, is_plain_linear, is_stock_sdpa, linear_parameters, needs_gradients
 
 TUNED_HEAD_SIZES = (64, 128)
 MAX_VECTOR_TOKENS = 16
@@ -26,6 +26,8 @@ HOPPER = 9
 def takes_our_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     """For `[B, S, H, D]` tensors and a 4-D mask."""
     if not are_alike(query, key, value) or is_autocast(query) or needs_gradients(query, key, value, mask):
+        return False
+    if not is_stock_sdpa():
         return False
     if mask is not None and not _is_mask_of_keys(mask, query):
         return False

@@ -18,6 +18,7 @@ from .forwards import Patch, is_stock_forward, is_written_beside
 SomePatch = TypeVar("SomePatch", bound=Patch)
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
+_SDPA = torch._C._nn.scaled_dot_product_attention
 
 
 def is_plain_tensor(x: Tensor) -> bool:
@@ -45,6 +46,11 @@ def are_beside(x: Tensor, *others: Tensor | None) -> bool:
 
 def is_autocast(x: Tensor) -> bool:
     return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+
+
+def is_stock_sdpa() -> bool:
+    """PyTorch's context parallelism and SageAttention's recipe replace the function."""
+    return nn.functional.scaled_dot_product_attention is _SDPA
 
 
 def needs_gradients(*tensors: Tensor | None) -> bool:

@@ -10,7 +10,7 @@ from ...reference.decode import is_depth, is_head_size
 from .. import llama
 from ..forwards import Patch, is_stock_forward
 from ..norms import TransformersRMSNorm
-from ..plain import are_alike, has_other_hooks, runs_stock
+from ..plain import are_alike, has_other_hooks, is_stock_sdpa, runs_stock
 from . import coverage
 from .coverage import NotCovered, require
 
@@ -93,6 +93,7 @@ class Weights:
             patch.source.ALL_ATTENTION_FUNCTIONS.get_interface(implementation, None) is patch.sdpa,
             f"the attention implementation is {implementation}",
         )
+        require(is_stock_sdpa(), "scaled_dot_product_attention is replaced")
         require(getattr(config, "is_causal", True), "attention is not causal")
         require(attn.layer_idx == index, "the layers are out of their order")
         require(not (attn.training and attn.attention_dropout), "attention has dropout")

@@ -103,6 +103,7 @@ class Transformer(Patch):
             sys.modules[SOURCE].dispatch_attention_fn.__module__
         ]._AttentionBackendRegistry
         self.replays = Replays()
+        self.mirrored = type(module).forward
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Patch:
         twin = super().__deepcopy__(memo)
@@ -126,6 +127,8 @@ class Transformer(Patch):
         model = self.module
         geometry = (num_frames, height, width, rope_interpolation_scale, video_coords)
         inputs = (hidden_states, encoder_hidden_states, timestep, encoder_attention_mask, *geometry)
+        if type(model).forward is not self.mirrored:  # as TeaCache does
+            return self.stock(*inputs, attention_kwargs=attention_kwargs, return_dict=return_dict)
         # The stock forward scales LoRAs and sets up checkpoints; the blocks' patches run under it.
         if attention_kwargs or (model.gradient_checkpointing and torch.is_grad_enabled()):
             return self.stock(*inputs, attention_kwargs=attention_kwargs, return_dict=return_dict)
