@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .case import Case, Result, Setting, relative_error, require_close
-from .models import _compare, _compiled_ltx, _patched, _peak_bytes, _sharing_weights
+from .contenders import compare, compile_blocks, patch_strictly, peak_bytes, sharing_weights
 from .timing import alternate, wall_timer
 
 Step = Callable[[Any], Tensor]  # calls a model on fixed inputs
@@ -91,7 +91,7 @@ def _beside_eager(setting: Setting, step: Step, ours: Any, eager: Any, exact: Te
     def measure() -> Result:
         timers = {name: wall_timer(call, setting.device) for name, call in calls.items()}
         seconds, spread = alternate(timers, 8)
-        peaks = {} if setting.tiny else {name: _peak_bytes(call) for name, call in calls.items()}
+        peaks = {} if setting.tiny else {name: peak_bytes(call) for name, call in calls.items()}
         return Result(seconds, ("eager",), spread, peak_bytes=peaks)
 
     return measure
@@ -103,7 +103,7 @@ def _prepare(
     from tools.random_models import family_model  # slow to import, and the op benchmarks do without
 
     eager = family_model(name, setting.device, torch.bfloat16, tiny=setting.tiny)
-    ours = _patched(setting, _sharing_weights(eager))
+    ours = patch_strictly(setting, sharing_weights(eager))
 
     def seeded_step(model: Any) -> Step:
         torch.manual_seed(0)
@@ -111,8 +111,8 @@ def _prepare(
 
     step = seeded_step(eager)
     if compiles:
-        return _compare(
-            setting, step, rounds=4, ours=ours, compiled=_compiled_ltx(setting, eager), eager=eager
+        return compare(
+            setting, step, rounds=4, ours=ours, compiled=compile_blocks(setting, eager), eager=eager
         )
     # With no compiled model to show how far rounding moves the result, the fp32 model is the judge.
     wide = copy.deepcopy(eager).float()

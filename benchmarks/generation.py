@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .case import Case, Result, Setting, relative_error
-from .models import _sharing_weights
+from .contenders import sharing_weights
 from .timing import alternate, wall_timer
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 128
@@ -43,7 +43,7 @@ def _generation(size: str, batch: int, setting: Setting) -> Callable[[], Result]
     from tools.random_models import causal_lm  # slow to import, and the op benchmarks do without
 
     stock = causal_lm("tiny" if setting.tiny else size, setting.device, torch.bfloat16)
-    patched = _sharing_weights(stock)
+    patched = sharing_weights(stock)
     (latest,) = setting.kernels.patch(patched, strict=True).generation
     prompt_tokens, new_tokens = (16, 4) if setting.tiny else (PROMPT_TOKENS, NEW_TOKENS)
     prompt = torch.randint(stock.config.vocab_size, (batch, prompt_tokens), device=setting.device)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -10,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .case import Case, Result, Setting, relative_error, require_close
-from .timing import alternate, wall_timer
+from .case import Case, Result, Setting
+from .contenders import compare, compile_blocks, patch_strictly, sharing_weights
 
 
 class Video(NamedTuple):
@@ -19,41 +18,6 @@ class Video(NamedTuple):
     width: int = 768
     height: int = 512
     per_token: bool = False  # timesteps, as in image-to-video
-
-
-def _sharing_weights(model: nn.Module) -> Any:
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-
-
-def _peak_bytes(call: Callable[[], object]) -> int:
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    call()
-    return torch.cuda.max_memory_allocated() - before
-
-
-def _patched(setting: Setting, target: Any, fp8: bool = False) -> Any:
-    setting.kernels.patch(target, fp8=fp8, strict=True)
-    return target
-
-
-def _compare(
-    setting: Setting, run: Callable[[Any], Tensor], rounds: int = 8, **models: Any
-) -> Callable[[], Result]:
-    """`models` are ours, compiled and eager."""
-    calls = {name: functools.partial(run, model) for name, model in models.items()}
-    # A deep random model amplifies rounding, so the yardstick is how far torch.compile moves the result.
-    expected = calls["eager"]()
-    require_close(calls["ours"](), expected, 2 * max(relative_error(calls["compiled"](), expected), 2**-6))
-
-    def measure() -> Result:
-        seconds, spread = alternate(
-            {name: wall_timer(call, setting.device) for name, call in calls.items()}, rounds
-        )
-        peaks = {} if setting.tiny else {name: _peak_bytes(call) for name, call in calls.items()}
-        return Result(seconds, ("compiled",), spread, peak_bytes=peaks)
-
-    return measure
 
 
 def ltx_step_inputs(model: Any, video: Video) -> dict[str, Any]:
@@ -76,19 +40,13 @@ def ltx_step_inputs(model: Any, video: Video) -> dict[str, Any]:
     }
 
 
-def _compiled_ltx(setting: Setting, eager: nn.Module) -> Any:
-    compiled = _sharing_weights(eager)
-    compiled.compile_repeated_blocks(fullgraph=True, dynamic=False, disable=setting.tiny)
-    return compiled
-
-
 def _ltx_step(size: str, video: Video, setting: Setting, fp8: bool = False) -> Callable[[], Result]:
     from tools.random_models import ltx_transformer  # slow to import, and the op benchmarks do without
 
     eager = ltx_transformer("tiny" if setting.tiny else size, setting.device, torch.bfloat16)
     inputs = ltx_step_inputs(eager, video._replace(width=64, height=32) if setting.tiny else video)
-    ours, compiled = _patched(setting, _sharing_weights(eager), fp8), _compiled_ltx(setting, eager)
-    return _compare(setting, lambda model: model(**inputs).sample, ours=ours, compiled=compiled, eager=eager)
+    ours, compiled = patch_strictly(setting, sharing_weights(eager), fp8), compile_blocks(setting, eager)
+    return compare(setting, lambda model: model(**inputs).sample, ours=ours, compiled=compiled, eager=eager)
 
 
 def _ltx_fp8_denoising(setting: Setting) -> Callable[[], Result]:
@@ -108,9 +66,9 @@ def _ltx_fp8_denoising(setting: Setting) -> Callable[[], Result]:
         generator = torch.Generator(setting.device).manual_seed(0)
         return pipe(**prompt, **options, generator=generator, output_type="latent").frames
 
-    ours = _patched(setting, around(_sharing_weights(eager.transformer)), fp8=True)
-    compiled = around(_compiled_ltx(setting, eager.transformer))
-    return _compare(setting, run, rounds=2, ours=ours, compiled=compiled, eager=eager)
+    ours = patch_strictly(setting, around(sharing_weights(eager.transformer)), fp8=True)
+    compiled = around(compile_blocks(setting, eager.transformer))
+    return compare(setting, run, rounds=2, ours=ours, compiled=compiled, eager=eager)
 
 
 def _llama_prefill(tokens: int, setting: Setting) -> Callable[[], Result]:
@@ -122,11 +80,11 @@ def _llama_prefill(tokens: int, setting: Setting) -> Callable[[], Result]:
     )
     # Compiled whole, the model makes a dense causal mask and is no faster than eager. Compiled by layer,
     # it is the stronger peer; with a cache, each layer would compile anew.
-    compiled = _sharing_weights(eager)
+    compiled = sharing_weights(eager)
     for part in (*compiled.model.layers, compiled.model.norm):
         part.compile(fullgraph=True, dynamic=False, disable=setting.tiny)
-    ours = _patched(setting, _sharing_weights(eager))
-    return _compare(
+    ours = patch_strictly(setting, sharing_weights(eager))
+    return compare(
         setting,
         lambda model: model(prompt, use_cache=False).logits,
         ours=ours,

@@ -168,3 +168,15 @@ def test_real_smollm2_layers(k, device, dtype):
     for parameter in stock.parameters():  # the rotary frequencies stay fp32, as from_pretrained leaves them
         parameter.data = parameter.data.to(dtype)
     assert_model_accurate(run(patched_copy(k, stock)), run(stock), expected)
+
+
+@each_subject
+@pytest.mark.parametrize("where", ["argument", "config"])
+def test_attention_that_is_not_causal(k, device, subject, where):
+    stock = subject.build(device)
+    causal, options = subject.run(stock, device), {"is_causal": False} if where == "argument" else {}
+    if where == "config":
+        stock.config.is_causal = False
+    expected = subject.run(stock, device, **options)
+    assert not torch.allclose(expected, causal, atol=1e-2)
+    assert_matches(subject.run(patched_copy(k, stock), device, **options), expected)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..ops.unchecked import attention
 from .choice import takes_our_attention
 from .forwards import Patch, code_objection, defining_class
-from .ltx_video.hidden import Hidden, Modulation, add_projection
+from .hidden import Hidden, Modulation, add_projection
 from .plain import bare_patch, is_idle_dropout
 from .products import project, project_kv, project_qkv
 
@@ -52,6 +52,9 @@ class ProcessorPatch(Patch):
         if not is_idle_dropout(dropout):
             return Hidden(residual, self.output(attended), gate)
         return add_projection(residual, projection, attended, gate, self.fp8)
+
+    def is_replayable(self) -> bool:
+        return self.has_stock_processor() and self.has_default_backend()
 
     def has_stock_processor(self) -> bool:
         return type(self.module.processor) in self.processor_classes

@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from ..ops.unchecked import adaln, geglu, linear_glu
 from ..reference.linear import GELU
-from . import ltx_video
 from .choice import takes_our_product
+from .feed_forward import FeedForward, ProjectAndGelu
 from .forwards import Patch
-from .ltx_video.feed_forward import FeedForward
-from .ltx_video.hidden import Hidden, Modulation, norm_and_modulate
-from .norms import fusable_norm
+from .hidden import Hidden, Modulation, norm_and_modulate
+from .norms import DiffusersRMSNorm, TorchLayerNorm, TorchRMSNorm, fusable_norm
 from .plain import are_alike, bare_patch, is_plain_tensor, linear_parameters
 from .products import project
 
@@ -99,7 +98,11 @@ def add_modulated_feed_forward(
 
 
 LAYERS: dict[str, type[Patch]] = {
-    **ltx_video.FAMILY.borrowed,
+    "torch.nn.modules.normalization.RMSNorm": TorchRMSNorm,
+    "torch.nn.modules.normalization.LayerNorm": TorchLayerNorm,
+    "diffusers.models.normalization.RMSNorm": DiffusersRMSNorm,
+    "diffusers.models.attention.FeedForward": FeedForward,
+    "diffusers.models.activations.GELU": ProjectAndGelu,
     "diffusers.models.activations.GEGLU": ProjectAndGeglu,
     "diffusers.models.normalization.AdaLayerNormZero": AdaNormZero,
     "diffusers.models.normalization.AdaLayerNormZeroSingle": AdaNormZeroSingle,

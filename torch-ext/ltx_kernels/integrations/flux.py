@@ -14,7 +14,7 @@ from .diffusers_attention import DispatchingPatch
 from .diffusers_layers import LAYERS, add_modulated_feed_forward, per_sample
 from .family import Family
 from .forwards import Patch
-from .ltx_video.hidden import Hidden, add_projection
+from .hidden import Hidden, add_projection
 from .norms import fusable_rmsnorm
 from .plain import are_alike, are_beside, bare_patch, linear_parameters, needs_gradients, runs_stock
 from .products import project, project_qkv

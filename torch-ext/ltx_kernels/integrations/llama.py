@@ -179,7 +179,7 @@ class Attention(_TakesCache):
         if attend is self.sdpa and is_usual and not dropout:
             q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
             if takes_our_attention(q, k, v, mask):
-                causal = is_causal_call(attn, q.shape[1], mask)
+                causal = is_causal_call(attn, q.shape[1], mask, extras.get("is_causal"))
                 k, v = align_keys(q, k, v, causal)
                 return attention(q, k, v, mask, None, attn.scaling, causal, 0, False, 0)[0], None
         return attend(

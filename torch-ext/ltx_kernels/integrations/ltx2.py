@@ -12,7 +12,7 @@ from .diffusers_attention import DispatchingPatch, add_attention
 from .diffusers_layers import LAYERS, add_modulated_feed_forward
 from .family import Family
 from .forwards import Patch
-from .ltx_video.hidden import Hidden, Modulation, modulations, norm_and_modulate
+from .hidden import Hidden, Modulation, modulations, norm_and_modulate
 from .ltx_video.rotary import tables_for
 from .norms import fusable_rmsnorm
 from .plain import are_alike, are_beside, has_hooks

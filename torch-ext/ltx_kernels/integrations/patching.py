@@ -88,7 +88,7 @@ def _fp8_objection(found: list[_Found], gpus: list[torch.device]) -> str | None:
     # A quantised weight gives the dtype that it stands for.
     weights = [layer.weight for layer in layers if type(layer.weight) in (torch.Tensor, nn.Parameter)]
     if not any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights):
-        return "it needs linear layers in float16 or bfloat16"
+        return "it needs linear layers in float16 or bfloat16, in a family whose products are ours"
     return next(filter(None, map(choice.fp8_objection, gpus)), None)
 
 

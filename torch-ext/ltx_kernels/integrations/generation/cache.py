@@ -63,7 +63,7 @@ class Tenancy:
                 buffers[index].zero_()
             keys, values = buffers[index].narrow(3, self.end - held, held).unbind()
             layer.keys, layer.values = keys.copy_(layer.keys), values.copy_(layer.values)
-        self._views = self._tensors()
+        self._views, self._shown = self._tensors(), self.end
 
     def _tensors(self) -> list[Tensor]:
         return [each for layer in self.cache.layers for each in (layer.keys, layer.values)]
@@ -75,12 +75,14 @@ class Tenancy:
         """By whoever passed the cache in, with `crop` for example."""
         return list(map(id, self._tensors())) != list(map(id, self._views))
 
-    def admit_token(self) -> None:
-        """Shows the cache the token that a step has written."""
-        self.end += 1
+    def show_tokens(self) -> None:
+        """Extends the cache's views to `end`."""
+        added, self._shown = self.end - self._shown, self.end
+        if not added:
+            return
         for layer, buffer in zip(self.cache.layers, self._buffers):
             held = _kept(layer, self.end)
             layer.keys, layer.values = buffer.narrow(3, self.end - held, held).unbind()
             if layer.is_sliding:
-                layer.cumulative_length += 1
+                layer.cumulative_length += added
         self._views = self._tensors()

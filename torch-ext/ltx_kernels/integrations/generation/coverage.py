@@ -128,6 +128,7 @@ def check_call(model: Any, arguments: Mapping[str, Any]) -> None:
 
 
 def check_step_arguments(arguments: Mapping[str, Any]) -> None:
+    require(arguments.get("is_causal") is not False, "attention is not causal")
     for name, value in arguments.items():
         require(name in STEP_ARGUMENTS or value is None or value is False, f"{name} is set")
     require(arguments.get("use_cache") and any(name in arguments for name in CACHE_NAMES), "use_cache is off")

@@ -31,12 +31,22 @@ def _watch_over(weights: Weights) -> Watch:
 
 
 class Decoder:
-    def __init__(self, model: Any, cache: Any, batch: int, shelf: Shelf[Step], outcome: Generation) -> None:
+    def __init__(
+        self,
+        model: Any,
+        cache: Any,
+        batch: int,
+        shelf: Shelf[Step],
+        outcome: Generation,
+        is_cache_given: bool,
+    ) -> None:
+        """A cache that the caller gave is current after every step; another only when it is next read."""
         require(0 < batch <= MAX_ROWS, f"the batch is {batch}, and its kernels take 1 to {MAX_ROWS}")
         self._weights = Weights(model)
         self._watch, self._fingerprint = _watch_over(self._weights), self._weights.fingerprint()
         self._device = self._weights.embedding.device
         self._has_fixed_rope = rotations.is_fixed(self._weights.rotary)
+        self._is_cache_given = is_cache_given
         self._cache, self._shelf, self._outcome = cache, shelf, outcome
         self._tenancy: caches.Tenancy | None = None
         self._recorder, self._step = shelf.take()
@@ -56,6 +66,7 @@ class Decoder:
         """The logits after the last of `input_ids`. If it raises `NotCovered`, the cache is as it was."""
         logits = self._join_early()
         if self._tenancy is not None and self._tenancy.is_full():
+            self._tenancy.show_tokens()
             self._tenancy = self._step = None  # the cache's views keep each buffer until it has been copied
         if self._tenancy is None or self._step is None:
             self._tenancy, self._step = self._move_in(len(input_ids), arguments)
@@ -70,8 +81,10 @@ class Decoder:
         # The GPU is busy now, so the rest is free. A step that should not have run did no harm: it read
         # weights that are held here, and wrote to a slot that the cache does not show yet.
         require(not self._watch.sees_change(), "the model changed during the call")
-        require(not tenancy.is_disturbed(), "the cache changed during the call")
-        tenancy.admit_token()
+        require(not (self._is_cache_given and tenancy.is_disturbed()), "the cache changed during the call")
+        tenancy.end += 1
+        if self._is_cache_given:
+            tenancy.show_tokens()
         step.is_warm = True
         self._outcome.fused_steps = (self._outcome.fused_steps or 0) + 1
         self._outcome.replayed_steps += is_replayed
@@ -80,6 +93,8 @@ class Decoder:
     def close(self, keep_step: bool) -> None:
         """A step may be kept only if nobody can reach the cache, whose tensors are views of its buffers."""
         self._join_early()
+        if self._tenancy is not None:
+            self._tenancy.show_tokens()
         step, self._step, self._tenancy = self._step, None, None
         keep_step = keep_step and step is not None and step.cache_bytes() <= MAX_KEPT_BYTES
         self._shelf.put(self._recorder, step if keep_step else None, self._weights.parameters)

@@ -69,7 +69,9 @@ class StandIn:
             check_step_arguments(arguments)
             cache_name = next(name for name in CACHE_NAMES if name in arguments)
             cache = outputs[cache_name]
-            self._decoder = Decoder(self._model, cache, len(input_ids), self._shelf, self._outcome)
+            self._decoder = Decoder(
+                self._model, cache, len(input_ids), self._shelf, self._outcome, self._is_cache_given
+            )
             self._output_class, self._cache_field = type(outputs), {cache_name: cache}
         except NotCovered as reason:
             self._outcome.reason = str(reason)

@@ -9,35 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ..choice import waits_for_python
+from ..diffusers_attention import add_attention
+from ..feed_forward import FeedForward
 from ..forwards import Patch
-from ..fp8 import Quantized
 from ..graphs.forward import Replays
-from ..plain import bare_patch, takes_quantized
-from .attention import SOURCE, Attention
-from .feed_forward import FeedForward
-from .hidden import Hidden, Modulation, modulations, norm_and_modulate
-
-
-def _add_attention(
-    module: nn.Module,
-    residual: Tensor,
-    gate: Modulation | None,
-    x: Tensor | Quantized,
-    text: Tensor | None,
-    mask: Tensor | None,
-    rotary: Any,
-) -> Hidden:
-    patch = bare_patch(module, Attention)
-    if patch is not None:
-        return patch.add_to(residual, gate, x, text, mask, rotary)
-    # Hooks see the arguments as the stock block passes them.
-    if text is None:
-        return Hidden(
-            residual, module(hidden_states=x, encoder_hidden_states=None, image_rotary_emb=rotary), gate
-        )
-    return Hidden(
-        residual, module(x, encoder_hidden_states=text, image_rotary_emb=None, attention_mask=mask), gate
-    )
+from ..hidden import Hidden, modulations, norm_and_modulate
+from ..plain import bare_patch, is_stock_sdpa, takes_quantized
+from .attention import SOURCE
 
 
 class Block(Patch):
@@ -71,9 +49,13 @@ class Block(Patch):
         )
         narrow = self.fp8 and takes_quantized(block.attn1, hidden.residual)
         branch, x = norm_and_modulate(block.norm1, hidden, scale1, shift1, narrow)
-        x = _add_attention(block.attn1, x, gate1, branch, None, None, rotary).value()
+        x = add_attention(
+            block.attn1, x, gate1, hidden_states=branch, encoder_hidden_states=None, image_rotary_emb=rotary
+        ).value()
         del branch
-        hidden = _add_attention(block.attn2, x, None, x, text, mask, None)
+        hidden = add_attention(
+            block.attn2, x, None, x, encoder_hidden_states=text, image_rotary_emb=None, attention_mask=mask
+        )
         narrow = self.fp8 and takes_quantized(block.ff, hidden.residual)
         branch, x = norm_and_modulate(block.norm2, hidden, scale2, shift2, narrow)
         del hidden  # the feed-forward is where memory peaks
@@ -127,24 +109,24 @@ class Transformer(Patch):
         model = self.module
         geometry = (num_frames, height, width, rope_interpolation_scale, video_coords)
         inputs = (hidden_states, encoder_hidden_states, timestep, encoder_attention_mask, *geometry)
-        if type(model).forward is not self.mirrored:  # as TeaCache does
-            return self.stock(*inputs, attention_kwargs=attention_kwargs, return_dict=return_dict)
+        is_replaced = type(model).forward is not self.mirrored  # as by TeaCache
         # The stock forward scales LoRAs and sets up checkpoints; the blocks' patches run under it.
-        if attention_kwargs or (model.gradient_checkpointing and torch.is_grad_enabled()):
+        if is_replaced or attention_kwargs or (model.gradient_checkpointing and torch.is_grad_enabled()):
             return self.stock(*inputs, attention_kwargs=attention_kwargs, return_dict=return_dict)
 
         if torch.compiler.is_compiling():
             sample = self._step(*inputs)
-        elif (
-            self.fp8
-            and waits_for_python(hidden_states, model.scale_shift_table.shape[-1])
-            and self.backends.get_active_backend()[0] == "native"
-        ):
+        elif self.fp8 and self._gains_from_a_graph(hidden_states):
             sample = self.replays.run(model, self._step, inputs)
         else:
             self.replays.clear()
             sample = self._step(*inputs)
         return self.output_class(sample=sample) if return_dict else (sample,)
+
+    def _gains_from_a_graph(self, x: Tensor) -> bool:
+        # These two are global, so the graph's own watch does not see them change.
+        is_our_attention = is_stock_sdpa() and self.backends.get_active_backend()[0] == "native"
+        return is_our_attention and waits_for_python(x, self.module.scale_shift_table.shape[-1])
 
     def _step(
         self,

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ...ops.fp8 import adaln_fp8
-from ...ops.unchecked import adaln, add_adaln, gated_add
-from ..fp8 import Quantized
-from ..norms import fusable_norm
-from ..plain import are_alike
-from ..products import call_or_quantize, project_onto
+from ..ops.fp8 import adaln_fp8
+from ..ops.unchecked import adaln, add_adaln, gated_add
+from .fp8 import Quantized
+from .norms import fusable_norm
+from .plain import are_alike
+from .products import call_or_quantize, project_onto
 
 
 class Modulation(NamedTuple):

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.unchecked import gelu, linear
-from ...reference.linear import GELU, GELU_TANH
-from .. import fp8
-from ..choice import takes_fp8, takes_our_product
-from ..forwards import Patch
-from ..fp8 import Quantized
-from ..plain import bare_patch, is_idle_dropout, is_plain_linear, is_plain_tensor, needs_gradients
+from ..ops.unchecked import gelu, linear
+from ..reference.linear import GELU, GELU_TANH
+from . import fp8
+from .choice import takes_fp8, takes_our_product
+from .forwards import Patch
+from .fp8 import Quantized
 from .hidden import Hidden, Modulation, add_projection
+from .plain import bare_patch, is_idle_dropout, is_plain_linear, is_plain_tensor, needs_gradients
 
 
 class ProjectAndGelu(Patch):
