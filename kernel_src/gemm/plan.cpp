@@ -5,11 +5,11 @@
 namespace ltx::gemm {
 namespace {
 
-// Of a unit, fitted to an H100 at its power limit. One is what one more token costs in one step.
+// Of a unit, fitted to Hopper cards at their power limit. One is what one more token costs in one step.
 template <class Tiles>
 int64_t unit_cost(const Params& p) {
   constexpr int kPerTile = Tiles::kAbreast == 1 ? 48 : 31;  // a narrow tile reads more for each product
-  const int open_epilogues = p.residual || (p.activation != Activation::kNone && !p.paired) ? 3200 : 1600;
+  const int open_epilogues = p.residual ? 3200 : 1600;
   return int64_t{Tiles::kAbreast} * (Tiles::kTokens + kPerTile) * ceil_div(p.depth, kTileDepth) +
          (Tiles::kAbreast - 1) * open_epilogues;
 }

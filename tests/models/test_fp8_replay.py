@@ -1,7 +1,6 @@
 """A small FP8 step waits for Python, so it is replayed as a graph. That must never show in its result."""
 
 import copy
-import gc
 import weakref
 
 import pytest
@@ -115,7 +114,6 @@ def test_a_hook_runs_at_every_call(k, device, replays):
 def test_the_graph_goes_with_the_patch_or_the_weights(k, device, replays, end):
     model = warm_model(k, device)
     end(k, model)
-    gc.collect()
     assert replays[0]() is None
 
 
@@ -130,12 +128,22 @@ def test_a_failed_recording_leaves_the_ordinary_call(k, device, replays, monkeyp
 
 
 @pytest.mark.parametrize("pipeline_class", [LTXPipeline, LTXConditionPipeline])
-def test_a_pipeline_s_graph_ends_with_its_weights(k, device, replays, monkeypatch, pipeline_class):
+def test_a_loop_hands_over_to_a_graph_that_ends_with_its_weights(
+    k, device, replays, monkeypatch, pipeline_class
+):
     pipe = ltx_pipeline("tiny", device, torch.bfloat16, pipeline_class)
     k.patch(pipe, fp8=True, strict=True)
+    before = live_fp8_tensors()
+    first = denoise(pipe, steps=7)
+    assert [graph() is not None for graph in replays] == [True] * 4 + [False] * 2
     others = live_fp8_tensors()
-    result = denoise(pipe, steps=4)
-    assert (len(replays), live_fp8_tensors()) == (3, others)
-    assert replays[0]() is None
+    assert others == before or device == "cpu"  # where the stand-in for a graph holds its intermediates
+
+    replays.clear()
+    scale_in_place(LTX, pipe.transformer, device)
+    second = denoise(pipe, steps=7)
+    assert [graph() is not None for graph in replays] == [True] * 4 + [False] * 3
+    assert live_fp8_tensors() == others
+    assert not torch.equal(first, second)
     monkeypatch.setattr(k.integrations.choice, "MAX_REPLAYED_WORK", 0)
-    assert torch.equal(result, denoise(pipe, steps=4))
+    assert torch.equal(second, denoise(pipe, steps=7))

@@ -100,6 +100,9 @@ class Patch:
         """Whether a call runs none of the user's code, unless a child does."""
         return True
 
+    def release(self) -> None:
+        """Frees what the patch holds, without waiting for the collector."""
+
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.module).forward(self.module, *args, **kwargs)
 
@@ -171,4 +174,5 @@ def remove(modules: list[nn.Module]) -> None:
             if isinstance(value, Patch):
                 reset(module, holder, name)
     for patch in patches_of(modules):
+        patch.release()
         patch.__class__ = _Retired

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ class Weight(NamedTuple):
     norms: Tensor | None = None
 
 
-class _Store:
+class Store:
     def __init__(self, pipe: Any) -> None:
         models = [each for each in vars(pipe).values() if isinstance(each, nn.Module)]
         # A weight that is elsewhere when it is used is being offloaded: a copy would defeat that.
@@ -36,7 +36,7 @@ class _Store:
             if type(layer) is nn.Linear
         }
         self.weights: dict[nn.Linear, Weight] = {}
-        self.token = torch.empty(1, device="cpu")
+        self.attached: dict[object, Any] = {}  # what reads the weights, and so must go with them
 
     def get(self, layer: nn.Linear) -> Weight:
         if layer not in self.weights:
@@ -46,35 +46,35 @@ class _Store:
         return self.weights[layer]
 
 
-_STORE: ContextVar[_Store | None] = ContextVar("fp8_weights", default=None)
+_STORE: ContextVar[Store | None] = ContextVar("fp8_weights", default=None)
 
 
-_LENDING: ContextVar[bool] = ContextVar("fp8_lending", default=False)
+_RECORDING: ContextVar[Callable[[nn.Linear], Weight] | None] = ContextVar("fp8_recording", default=None)
 
 
-def loop_tokens() -> list[Tensor]:
-    """A tensor that lives as long as the weights of the running denoising loop, if there is one."""
-    store = _STORE.get()
-    return [] if store is None else [store.token]
+def running_loop() -> Store | None:
+    return _STORE.get()
 
 
 @contextlib.contextmanager
-def lending() -> Iterator[None]:
-    """For recording a graph that is dropped with the loop's token, and so may read its weights."""
-    token = _LENDING.set(True)
+def recording_with(weight_of: Callable[[nn.Linear], Weight]) -> Iterator[None]:
+    """For recording a graph of our own, whose owner knows how long it lives."""
+    token = _RECORDING.set(weight_of)
     try:
         yield
     finally:
-        _LENDING.reset(token)
+        _RECORDING.reset(token)
 
 
 def fp8_weight(layer: nn.Linear) -> Weight:
     # A user's graph outlives the call that records it, so it has to make its own.
-    store = None if torch.compiler.is_compiling() else _STORE.get()
-    if store is None:
+    if torch.compiler.is_compiling():
         return Weight(layer.weight)
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        return (_LENDING.get() and store.weights.get(layer)) or Weight(layer.weight)
+    store, weight_of = _STORE.get(), _RECORDING.get()
+    if weight_of is not None:
+        return weight_of(layer)
+    if store is None or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        return Weight(layer.weight)
     return store.get(layer)
 
 
@@ -86,7 +86,7 @@ class _KeepingBar:
         return getattr(self._bar, name)
 
     def __enter__(self) -> Any:
-        store = _Store(self._pipe)
+        store = Store(self._pipe)
         entered = self._bar.__enter__()
         self._token = _STORE.set(store)
         return entered

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from .watch import Watch
 # Their modules launch the same kernels at every call. Adapters and quantised layers come from elsewhere.
 PLAIN_SOURCES = ("torch.nn.modules.", "diffusers.models.")
 MAX_PATIENCE = 64  # calls between attempts to record
+HANDOVER_CALLS = 4  # the GPU then has enough replays queued to hide a recording
 
 
 def _is_constant(value: object) -> bool:
@@ -40,17 +41,59 @@ def _is_plain(module: nn.Module) -> bool:
     return type(module).__module__.startswith(PLAIN_SOURCES) and runs_stock(module)
 
 
-class _Recorded(NamedTuple):
-    graph: recording.Graph
-    inputs: list[Any]
-    tensors: list[Tensor]  # all that it reads of the model
-    watch: Watch
+@dataclass
+class _InLoop:
+    calls: int = 0
+    graph: recording.Graph | None = None
+
+
+class _Recorded:
+    """Its own graph quantises the weights at every replay, so it may be kept for as long as they stay.
+
+    In a denoising loop it hands over to a second graph, which reads the loop's FP8 weights.
+    """
+
+    def __init__(
+        self,
+        recorder: recording.Recorder,
+        modules: list[nn.Module],
+        tensors: list[Tensor],
+        forward: Callable[..., Tensor],
+        arguments: Sequence[Any],
+    ) -> None:
+        with torch.inference_mode(False), torch.no_grad():  # or only inference mode could fill them
+            self._inputs = [each.clone() if isinstance(each, Tensor) else each for each in arguments]
+        self._recorder, self._forward, self._layers = recorder, forward, list[nn.Linear]()
+        self.graph = self._record(self._own_weight)
+        self.tensors = tensors
+        helpers = [vars(module).get(name) for module in modules for name in ("forward", "processor")]
+        self.watch = Watch(modules, tensors, others=[each for each in helpers if hasattr(each, "__dict__")])
 
     def replay(self, arguments: Sequence[Any]) -> Tensor:
-        for own, given in zip(self.inputs, arguments):
+        for own, given in zip(self._inputs, arguments):
             if isinstance(own, Tensor):
                 own.copy_(given)
-        return self.graph.replay().clone()
+        store = fp8_weights.running_loop()
+        in_loop = _InLoop() if store is None else store.attached.setdefault(self, _InLoop())
+        graph = in_loop.graph or self.graph
+        assert graph is not None
+        result = graph.replay().clone()
+        in_loop.calls += 1
+        if store is not None and in_loop.calls == HANDOVER_CALLS:
+            weights = {layer: store.get(layer) for layer in self._layers}
+            in_loop.graph = self._record(weights.__getitem__)
+        return result
+
+    def _own_weight(self, layer: nn.Linear) -> fp8_weights.Weight:
+        self._layers.append(layer)
+        return fp8_weights.Weight(layer.weight)
+
+    def _record(self, weight_of: Callable[[nn.Linear], fp8_weights.Weight]) -> recording.Graph | None:
+        try:
+            with fp8_weights.recording_with(weight_of):
+                return self._recorder.record(lambda: self._forward(*self._inputs), self._inputs[0].device)
+        except RuntimeError:  # no memory for the graph's pool, say; the call may still work without
+            return None
 
 
 def _record(
@@ -63,15 +106,8 @@ def _record(
     tensors = [each for each in members if each is not None]
     if not all(map(_is_plain, modules[1:])) or not are_beside(arguments[0], *tensors):
         return None
-    try:
-        with torch.inference_mode(False), torch.no_grad(), fp8_weights.lending():
-            inputs = [each.clone() if isinstance(each, Tensor) else each for each in arguments]
-            graph = recorder.record(lambda: forward(*inputs), inputs[0].device)
-    except RuntimeError:  # no memory for the graph's pool, say; the ordinary call may still work
-        return None
-    helpers = [vars(module).get(name) for module in modules for name in ("forward", "processor")]
-    watch = Watch(modules, tensors, others=[each for each in helpers if hasattr(each, "__dict__")])
-    return None if graph is None else _Recorded(graph, inputs, tensors, watch)
+    recorded = _Recorded(recorder, modules, tensors, forward, arguments)
+    return None if recorded.graph is None else recorded
 
 
 @dataclass
@@ -94,8 +130,7 @@ class Replays:
         if not _can_replay(x, arguments):
             return forward(*arguments)
         shapes = [(each.shape, each.dtype) if isinstance(each, Tensor) else each for each in arguments]
-        loop = fp8_weights.loop_tokens()
-        key = shapes, x.device, recording.current_stream(x.device), list(map(id, loop))
+        key = shapes, x.device, recording.current_stream(x.device)
         recorder, series = self._shelf.take()
         if series is None or series.key != key:
             series = _Series(key)
@@ -109,7 +144,7 @@ class Replays:
                 series.next_attempt = series.calls + min(series.calls, MAX_PATIENCE)
                 series.recorded = _record(recorder, model, forward, arguments)
             result = forward(*arguments) if series.recorded is None else series.recorded.replay(arguments)
-        self._shelf.put(recorder, series, loop + ([] if series.recorded is None else series.recorded.tensors))
+        self._shelf.put(recorder, series, [] if series.recorded is None else series.recorded.tensors)
         return result
 
     def clear(self) -> None:

@@ -107,7 +107,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 class Recorder:
-    """Its graphs share one memory pool, so only the latest may be replayed.
+    """Its graphs share one memory pool, so a replay may overwrite the result of any other.
 
     PyTorch holds on to a dead pool until memory runs out: with a pool for each graph, memory would grow.
     """

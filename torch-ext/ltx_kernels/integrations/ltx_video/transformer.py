@@ -123,6 +123,9 @@ class Transformer(Patch):
             sample = self._step(*inputs)
         return self.output_class(sample=sample) if return_dict else (sample,)
 
+    def release(self) -> None:
+        self.replays.clear()
+
     def _gains_from_a_graph(self, x: Tensor) -> bool:
         # These two are global, so the graph's own watch does not see them change.
         is_our_attention = is_stock_sdpa() and self.backends.get_active_backend()[0] == "native"
