@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ def sharing_weights(model: nn.Module) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def peak_bytes(call: Callable[[], object]) -> int:
+def _peak_bytes(call: Callable[[], object]) -> int:
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     call()
@@ -30,6 +30,14 @@ def patch_strictly(setting: Setting, target: Any, fp8: bool = False) -> Any:
     return target
 
 
+def race(setting: Setting, calls: Mapping[str, Callable[[], object]], peer: str, rounds: int) -> Result:
+    seconds, spread = alternate(
+        {name: wall_timer(call, setting.device) for name, call in calls.items()}, rounds
+    )
+    peaks = {} if setting.tiny else {name: _peak_bytes(call) for name, call in calls.items()}
+    return Result(seconds, (peer,), spread, peak_bytes=peaks)
+
+
 def compare(
     setting: Setting, run: Callable[[Any], Tensor], rounds: int = 8, **models: Any
 ) -> Callable[[], Result]:
@@ -38,15 +46,7 @@ def compare(
     # A deep random model amplifies rounding, so the yardstick is how far torch.compile moves the result.
     expected = calls["eager"]()
     require_close(calls["ours"](), expected, 2 * max(relative_error(calls["compiled"](), expected), 2**-6))
-
-    def measure() -> Result:
-        seconds, spread = alternate(
-            {name: wall_timer(call, setting.device) for name, call in calls.items()}, rounds
-        )
-        peaks = {} if setting.tiny else {name: peak_bytes(call) for name, call in calls.items()}
-        return Result(seconds, ("compiled",), spread, peak_bytes=peaks)
-
-    return measure
+    return functools.partial(race, setting, calls, "compiled", rounds)
 
 
 def compile_blocks(setting: Setting, eager: nn.Module) -> Any:

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from .case import Case, Result, Setting, relative_error, require_close
-from .contenders import compare, compile_blocks, patch_strictly, peak_bytes, sharing_weights
-from .timing import alternate, wall_timer
+from .contenders import compare, compile_blocks, patch_strictly, race, sharing_weights
 
 Step = Callable[[Any], Tensor]  # calls a model on fixed inputs
 
@@ -87,14 +86,7 @@ def _prefill(model: Any, tiny: bool) -> Step:
 def _beside_eager(setting: Setting, step: Step, ours: Any, eager: Any, exact: Tensor) -> Callable[[], Result]:
     calls = {"ours": functools.partial(step, ours), "eager": functools.partial(step, eager)}
     require_close(calls["ours"](), exact, 1.25 * relative_error(calls["eager"](), exact))
-
-    def measure() -> Result:
-        timers = {name: wall_timer(call, setting.device) for name, call in calls.items()}
-        seconds, spread = alternate(timers, 8)
-        peaks = {} if setting.tiny else {name: peak_bytes(call) for name, call in calls.items()}
-        return Result(seconds, ("eager",), spread, peak_bytes=peaks)
-
-    return measure
+    return functools.partial(race, setting, calls, "eager", 8)
 
 
 def _prepare(

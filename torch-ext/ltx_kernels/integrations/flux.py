@@ -15,7 +15,7 @@ from .diffusers_layers import LAYERS, add_modulated_feed_forward, per_sample
 from .family import Family
 from .forwards import Patch
 from .hidden import Hidden, add_projection
-from .norms import fusable_rmsnorm
+from .norms import fusable_qk_norms
 from .plain import are_alike, are_beside, bare_patch, linear_parameters, needs_gradients, runs_stock
 from .products import project, project_qkv
 
@@ -82,9 +82,9 @@ class Attention(DispatchingPatch):
         self, q_module: nn.Module, k_module: nn.Module, qkv: list[Tensor], tables: list[Tensor]
     ) -> list[Tensor]:
         query, key, value = qkv
-        q_norm, k_norm = fusable_rmsnorm(q_module, query), fusable_rmsnorm(k_module, key)
-        if tables and q_norm and k_norm and q_norm.eps == k_norm.eps and are_alike(query, key):
-            return [*norm_rope_qk(query, key, q_norm.weight, k_norm.weight, *tables, q_norm.eps, True), value]
+        norms = fusable_qk_norms(q_module, k_module, query, key)
+        if tables and norms is not None and are_alike(query, key):
+            return [*norm_rope_qk(query, key, *norms.weights, *tables, norms.eps, True), value]
         query, key = q_module(query), k_module(key)
         if not tables:
             return [query, key, value]

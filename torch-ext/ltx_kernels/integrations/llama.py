@@ -18,7 +18,7 @@ from .choice import keeps_torch_product, takes_fp8, takes_our_attention, takes_o
 from .family import Family
 from .forwards import Patch, defining_class, qualified_name
 from .fp8 import Quantized
-from .norms import TransformersRMSNorm, fusable_rmsnorm
+from .norms import TransformersRMSNorm, fusable_qk_norms, fusable_rmsnorm
 from .plain import (
     are_alike,
     are_beside,
@@ -227,17 +227,11 @@ class Qwen3Attention(Qwen2Attention):
 
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         attn = self.module
-        q_norm, k_norm = fusable_rmsnorm(attn.q_norm, query), fusable_rmsnorm(attn.k_norm, key)
-        if (
-            q_norm is None
-            or k_norm is None
-            or q_norm.eps != k_norm.eps
-            or cos.dtype != query.dtype
-            or not _can_rotate(query, key, cos, sin)
-        ):
+        norms = fusable_qk_norms(attn.q_norm, attn.k_norm, query, key)
+        if norms is None or cos.dtype != query.dtype or not _can_rotate(query, key, cos, sin):
             return super().rotate(attn.q_norm(query), attn.k_norm(key), cos, sin)
         query, key = norm_rope_qk(
-            query, key, q_norm.weight, k_norm.weight, cos[:, :, None], sin[:, :, None], q_norm.eps, False
+            query, key, *norms.weights, cos[:, :, None], sin[:, :, None], norms.eps, False
         )
         return query.transpose(1, 2), key.transpose(1, 2)
 

@@ -14,7 +14,7 @@ from .family import Family
 from .forwards import Patch
 from .hidden import Hidden, Modulation, modulations, norm_and_modulate
 from .ltx_video.rotary import tables_for
-from .norms import fusable_rmsnorm
+from .norms import fusable_qk_norms
 from .plain import are_alike, are_beside, has_hooks
 
 SOURCE = "diffusers.models.transformers.transformer_ltx2"
@@ -94,10 +94,10 @@ class Attention(DispatchingPatch):
         interleaved = attn.rope_type == "interleaved"
         if tables is not None and interleaved:
             # The norms run across heads. Pairs do not care where a head ends, so a token is one wide head.
-            q_norm, k_norm = fusable_rmsnorm(attn.norm_q, query), fusable_rmsnorm(attn.norm_k, key)
-            if q_norm and k_norm and q_norm.eps == k_norm.eps:
+            norms = fusable_qk_norms(attn.norm_q, attn.norm_k, query, key)
+            if norms is not None:
                 wide = (query[:, :, None], key[:, :, None])
-                return norm_rope_qk(*wide, q_norm.weight, k_norm.weight, *tables, q_norm.eps, True)
+                return norm_rope_qk(*wide, *norms.weights, *tables, norms.eps, True)
         query, key = attn.norm_q(query), attn.norm_k(key)
         if tables is None or not are_alike(query, key):
             return self._rotate(query, rotary), self._rotate(key, key_rotary or rotary)

@@ -44,6 +44,19 @@ def fusable_rmsnorm(module: nn.Module, x: Tensor) -> Norm | None:
     return None if norm is None or norm.centered else norm
 
 
+class QkNorms(NamedTuple):
+    weights: tuple[Tensor | None, Tensor | None]
+    eps: float
+
+
+def fusable_qk_norms(q_module: nn.Module, k_module: nn.Module, query: Tensor, key: Tensor) -> QkNorms | None:
+    """The two as the RoPE kernel takes them, if it can: RMSNorms with one eps."""
+    q_norm, k_norm = fusable_rmsnorm(q_module, query), fusable_rmsnorm(k_module, key)
+    if q_norm is None or k_norm is None or q_norm.eps != k_norm.eps:
+        return None
+    return QkNorms((q_norm.weight, k_norm.weight), q_norm.eps)
+
+
 def _fits(x: Tensor, weight: Tensor | None) -> bool:
     return are_alike(x, weight) and (weight is None or weight.shape == x.shape[-1:])
 

@@ -78,7 +78,7 @@ class StandIn:
         return outputs
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **arguments: Any) -> dict[str, Any]:
-        """The GPU is idle from the last stopping check until the launch, so the step starts here already."""
+        """A step that has not started early starts here: the GPU is idle until its launch."""
         if self._decoder is not None:
             try:
                 return {"fused_logits": self._decoder.decode(input_ids, arguments)}

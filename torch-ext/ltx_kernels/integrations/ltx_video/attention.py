@@ -9,7 +9,7 @@ from torch import Tensor
 from ...ops.unchecked import norm_rope_qk, rope_qk
 from ..choice import takes_fp8
 from ..diffusers_attention import DispatchingPatch
-from ..norms import fusable_rmsnorm
+from ..norms import fusable_qk_norms
 from ..plain import are_alike
 from .rotary import tables_for
 
@@ -52,10 +52,10 @@ class Attention(DispatchingPatch):
         if rotary is None:
             return attn.norm_q(query), attn.norm_k(key)
         tables = tables_for(query, rotary) if query.shape == key.shape and are_alike(query, key) else None
-        q_norm, k_norm = fusable_rmsnorm(attn.norm_q, query), fusable_rmsnorm(attn.norm_k, key)
-        if tables is not None and q_norm is not None and k_norm is not None and q_norm.eps == k_norm.eps:
+        norms = fusable_qk_norms(attn.norm_q, attn.norm_k, query, key)
+        if tables is not None and norms is not None:
             query, key = norm_rope_qk(
-                query[:, :, None], key[:, :, None], q_norm.weight, k_norm.weight, *tables, q_norm.eps, True
+                query[:, :, None], key[:, :, None], *norms.weights, *tables, norms.eps, True
             )
             return query.flatten(2), key.flatten(2)
         query, key = attn.norm_q(query), attn.norm_k(key)
