@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops import paths
 from ..reference.fp8 import MAX_WIDTH
 from .plain import are_alike, is_autocast, is_plain_linear, is_stock_sdpa, linear_parameters, needs_gradients
 
@@ -20,7 +21,6 @@ MIN_JOINT_TOKENS = 128
 MIN_JOINT_OUTPUTS = 256 * 4096
 MIN_CPU_PRODUCT_TOKENS = 32  # the reference widens the weights on every call
 MAX_REPLAYED_WORK = 12_000 * 2048**2  # about 2 ms a block
-HOPPER = 9
 
 
 def takes_our_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
@@ -36,7 +36,7 @@ def takes_our_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
         return head_size % 8 == 0 and head_size <= max(TUNED_HEAD_SIZES)
     if query.dtype == torch.float32 or head_size not in TUNED_HEAD_SIZES:
         return False
-    return _has_tensor_cores(query) if queries == 1 else _major(query.device) == HOPPER
+    return _has_tensor_cores(query) if queries == 1 else paths.takes("attention", query.device)
 
 
 def takes_our_product(x: Tensor, *layers: Any) -> bool:
@@ -51,7 +51,7 @@ def takes_our_product(x: Tensor, *layers: Any) -> bool:
     is_joint = len(layers) > 1
     return (
         tokens >= (MIN_JOINT_TOKENS if is_joint else MIN_PRODUCT_TOKENS)
-        and _major(x.device) == HOPPER
+        and paths.takes("product", x.device)
         and tokens * _features(x, layers) >= (MIN_JOINT_OUTPUTS if is_joint else MIN_PRODUCT_OUTPUTS)
     )
 
@@ -83,7 +83,7 @@ def waits_for_python(x: Tensor, width: int) -> bool:
 
 
 def fp8_objection(gpu: torch.device) -> str | None:
-    return None if torch.cuda.get_device_properties(gpu).major == HOPPER else "it needs a Hopper GPU"
+    return None if torch.cuda.get_device_properties(gpu).major == paths.HOPPER else "it needs a Hopper GPU"
 
 
 def _tokens(x: Tensor) -> int:
@@ -104,19 +104,8 @@ def _features(x: Tensor, layers: tuple[Any, ...]) -> int:
     return features
 
 
-_MAJORS: dict[torch.device, int] = {}  # asking PyTorch takes as long as all of a product's other checks
-
-
-def _major(gpu: torch.device) -> int:
-    if torch.compiler.is_compiling():
-        return torch.cuda.get_device_properties(gpu).major
-    if gpu not in _MAJORS:
-        _MAJORS[gpu] = torch.cuda.get_device_properties(gpu).major
-    return _MAJORS[gpu]
-
-
 def _has_tensor_cores(x: Tensor) -> bool:
-    return x.dtype == torch.float16 or _major(x.device) >= 8
+    return x.dtype == torch.float16 or paths.major(x.device) >= 8
 
 
 def _is_mask_of_keys(mask: Tensor, query: Tensor) -> bool:

@@ -1,0 +1,59 @@
+"""The kernel paths that a GPU takes only where they are known to be right and faster than PyTorch's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import torch
+
+HOPPER = 9
+
+# The compute capabilities, by major number, on which each path has been tested and timed.
+PROVEN_ON: dict[str, tuple[int, ...]] = {
+    "attention": (HOPPER,),
+    "product": (HOPPER,),
+    "vae": (),
+    "group_norm": (),
+    "backward": (),
+    "qr": (),
+}
+
+_chosen: dict[torch.device, dict[str, bool]] = {}
+_forced: frozenset[str] = frozenset()
+_majors: dict[torch.device, int] = {}  # asking PyTorch takes as long as all of a product's other checks
+
+
+def major(gpu: torch.device) -> int:
+    if torch.compiler.is_compiling():
+        return torch.cuda.get_device_properties(gpu).major
+    if gpu not in _majors:
+        _majors[gpu] = torch.cuda.get_device_properties(gpu).major
+    return _majors[gpu]
+
+
+def takes(path: str, device: torch.device) -> bool:
+    """The CPU takes every path, as its reference, so that the code around it runs with no GPU."""
+    if device.type != "cuda":
+        return device.type == "cpu"
+    if path in _forced:
+        return True
+    if device in _chosen and path in _chosen[device]:
+        return _chosen[device][path]
+    return major(device) in PROVEN_ON[path]
+
+
+def choose(gpu: torch.device, verdicts: Mapping[str, bool]) -> None:
+    """Replaces the defaults of the named paths on one GPU, and any earlier choice, in this process."""
+    _chosen[gpu] = dict(verdicts)
+
+
+@contextlib.contextmanager
+def force(*paths: str) -> Iterator[None]:
+    """Takes these paths on every GPU, for tests and benchmarks."""
+    global _forced  # noqa: PLW0603
+    before, _forced = _forced, _forced.union(paths)
+    try:
+        yield
+    finally:
+        _forced = before
