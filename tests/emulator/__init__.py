@@ -1,0 +1,124 @@
+"""Runs CUDA kernels and their bindings on the CPU, so that a machine with no GPU tests more than references.
+
+    NORMS = Emulated(["rmsnorm"], ["torch-ext/bindings/rowwise.cpp", "kernel_src/rowwise/norm.cu", ...])
+
+    with NORMS.running(k):
+        k.rmsnorm(x)  # a CPU tensor, through the real binding and kernel
+
+g++ compiles the sources against runtime.h, and a header in this folder replaces the one with the same path in
+kernel_src. Outputs and dynamic shared memory start as NaNs, and a misaligned access ends the process. It says
+nothing of speed, of the memory model or of what nvcc does.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from tools import PROJECT_ROOT
+from tools.build import flags
+from tools.build.errors import BuildError
+from tools.build.toolchain import find_toolchain
+
+HERE = Path(__file__).parent
+CACHE = Path(os.environ.get("LTX_KERNELS_CACHE") or PROJECT_ROOT / ".cache") / "emulator"
+ALWAYS = (
+    "tests/emulator/runtime.cpp",
+    "tests/emulator/torch_shim.cpp",
+    "kernel_src/host/device_facts.cu",
+    "torch-ext/bindings/tensor.cpp",
+)
+WRAPPED = ("device_type_cuda", "create_device_guard", "get_current_cuda_stream", "empty_strided")
+SANITIZE = ("-fsanitize=alignment", "-fno-sanitize-recover")
+
+
+@functools.cache
+def _compiler():
+    try:
+        toolchain = find_toolchain(with_cuda=True)
+    except BuildError as error:
+        pytest.skip(f"the emulator needs CUDA's headers: {error}")
+    return (
+        toolchain.host.path,
+        *("-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique", "-fno-strict-aliasing"),
+        *SANITIZE,
+        *flags.defines("cuda", (2, 10)),
+        *(f"-I{folder}" for folder in ("tests/emulator", "kernel_src", "torch-ext")),
+        *flags.system_include_flags(toolchain, "cuda"),
+    )
+
+
+def _run(*command, stdin=None):
+    result = subprocess.run(
+        command, input=stdin, cwd=PROJECT_ROOT, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stderr[:6000]
+    return result.stdout
+
+
+def _cached(suffix, *command, stdin=""):
+    """The command's output file, made once for each input."""
+    output = CACHE / (hashlib.sha256(repr((command, stdin)).encode()).hexdigest()[:32] + suffix)
+    if not output.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        unfinished = output.with_suffix(f".{os.getpid()}")
+        _run(*command, "-o", unfinished, stdin=stdin)
+        unfinished.replace(output)
+    return output
+
+
+def _compile(text):
+    expanded = _run(*_compiler(), "-include", HERE / "runtime.h", "-E", "-xc++", "-", stdin=text)
+    return _cached(".o", *_compiler(), "-c", "-xc++-cpp-output", "-", stdin=expanded)
+
+
+@functools.cache
+def _object_of(source):
+    return _compile(f'#include "{source}"')
+
+
+@functools.cache
+def _load(schemas, sources):
+    namespace = "emulated_" + hashlib.sha256(repr((schemas, sources)).encode()).hexdigest()[:8]
+    headers = [Path(source).with_suffix(".h") for source in sources if source.startswith("torch-ext/")]
+    lines = ["#include <torch/csrc/stable/library.h>"]
+    lines += [f'#include "{header}"' for header in headers if (PROJECT_ROOT / header).exists()]
+    lines += [f"STABLE_TORCH_LIBRARY({namespace}, ops) {{", *(f'ops.def("{each}");' for each in schemas), "}"]
+    lines += [f"STABLE_TORCH_LIBRARY_IMPL({namespace}, CPU, ops) {{"]
+    names = [schema.partition("(")[0] for schema in schemas]
+    lines += [*(f'ops.impl("{name}", TORCH_BOX(&ltx::bindings::{name}));' for name in names), "}"]
+    objects = [_compile("\n".join(lines)), *map(_object_of, (*ALWAYS, *sources))]
+    torch_libraries = Path(torch.__file__).parent / "lib"
+    binary = _cached(
+        ".so",
+        *(_compiler()[0], "-shared", *SANITIZE, *objects, f"-L{torch_libraries}", "-ltorch_cpu"),
+        *("-Wl,-Bsymbolic", *(f"-Wl,--wrap=aoti_torch_{name}" for name in WRAPPED)),
+    )
+    return ctypes.CDLL(str(binary)), getattr(torch.ops, namespace)
+
+
+@dataclass(frozen=True)
+class Emulated:
+    ops: list[str]  # each has a binding of its name, in the header beside one of the sources
+    sources: list[str]
+
+    @contextlib.contextmanager
+    def running(self, k, *, reverse=False, arch=90, multiprocessors=4):
+        """`reverse` runs blocks, warps and lanes from last to first."""
+        schemas = [str(getattr(k._ops.ops, name).default._schema).split("::", 1) for name in self.ops]
+        binary, emulated = _load(tuple(schema for _, schema in schemas), tuple(self.sources))
+        binary.configure_emulator(reverse, arch, multiprocessors)
+        with torch.library._scoped_library(schemas[0][0], "IMPL") as library:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                for name in self.ops:
+                    library.impl(name, getattr(emulated, name).default, "CPU", allow_override=True)
+            yield

@@ -1,0 +1,83 @@
+// Included before every source: CUDA's keywords, built-in variables and intrinsics, for a host compiler.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#include <math.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#undef __shared__
+#undef __grid_constant__
+#undef __launch_bounds__
+#define __shared__ static  // blocks run one at a time
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define cudaLaunchKernelEx emulator::launch
+#define cudaFuncGetAttributes(attributes, kernel) ((attributes)->ptxVersion = 90, cudaSuccess)
+#define cudaFuncSetAttribute(...) cudaSuccess
+
+inline uint3 threadIdx, blockIdx;
+inline dim3 blockDim, gridDim;
+
+namespace emulator {
+
+struct Offer {
+  alignas(16) char bytes[64];
+};
+
+cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& kernel);
+void* dynamic_shared();
+int lane();
+void sync_block();
+// Waits for the lanes in `mask`. Their offers can be read until the caller next waits.
+const Offer* exchange(unsigned mask, const void* data, size_t bytes);
+
+template <class... Parameters, class... Args>
+cudaError_t launch(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), const Args&... args) {
+  return run_grid(*config, [&] { kernel(args...); });
+}
+
+template <class To, class From>
+To bits_of(const From& from) {
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(to));
+  return to;
+}
+
+}  // namespace emulator
+
+inline void __syncthreads() {
+  emulator::sync_block();
+}
+
+inline void __syncwarp(unsigned mask = ~0u) {
+  emulator::exchange(mask, &mask, 0);
+}
+
+template <class T>
+T __shfl_sync(unsigned mask, T value, int source, int width = 32) {
+  const int first = emulator::lane() / width * width;
+  return emulator::bits_of<T>(emulator::exchange(mask, &value, sizeof(T))[first + (source & (width - 1))]);
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, emulator::lane() ^ distance);
+}
+
+// clang-format off
+inline float __uint_as_float(uint32_t x) { return emulator::bits_of<float>(x); }
+inline float __int_as_float(int x) { return emulator::bits_of<float>(x); }
+inline uint32_t __float_as_uint(float x) { return emulator::bits_of<uint32_t>(x); }
+inline int __float_as_int(float x) { return emulator::bits_of<int>(x); }
+inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<unsigned __int128>(a) * b >> 64; }
+inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
+template <class A, class B> auto min(A a, B b) { return std::min<std::common_type_t<A, B>>(a, b); }
+template <class A, class B> auto max(A a, B b) { return std::max<std::common_type_t<A, B>>(a, b); }
+// clang-format on
