@@ -49,7 +49,8 @@ def test_is_one_registered_op_that_passes_opcheck(k, device, op):
     inputs = [each.requires_grad_() for each in op.inputs((2, 6, 16), torch.float32, device, "permuted")]
     with Calls() as calls:
         op.call(k, *inputs)
-    [(function, args)] = calls.seen
+    # Autograd detaches a result that is kept for the backward pass.
+    [(function, args)] = [each for each in calls.seen if each[0] is not torch.ops.aten.detach.default]
     assert function.namespace.startswith("_ltx_kernels")
     torch.library.opcheck(function, args)
 

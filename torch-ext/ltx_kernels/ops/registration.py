@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._ops import add_op_namespace_prefix, ops
+from . import paths
 
 HAS_CUDA_KERNELS = torch._C._dispatch_has_kernel_for_dispatch_key(add_op_namespace_prefix("rmsnorm"), "CUDA")
 CPU_VARIANT = "this is the CPU variant of ltx-kernels, which has no CUDA kernels"
+
+
+class Backward(NamedTuple):
+    """`function(*grads, *saved)` gives the gradients of an op's leading inputs. Only `saved` is kept."""
+
+    function: Callable[..., Any]
+    saved: tuple[object, ...]
 
 
 def like_first(x: Tensor, *_: object) -> Tensor:
@@ -24,9 +32,16 @@ def like_first_two(x: Tensor, y: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 
 
 def register(
-    reference: Callable[..., Any], fake: Callable[..., Any] = like_first, *, differentiable: bool = True
+    reference: Callable[..., Any],
+    fake: Callable[..., Any] = like_first,
+    *,
+    differentiable: bool = True,
+    gradient: Callable[..., Backward | None] | None = None,
 ) -> Callable[..., Any]:
-    """Returns a function that calls the op, which has the name and the arguments of `reference`."""
+    """Returns a function that calls the op, which has the name and the arguments of `reference`.
+
+    `gradient(output, *inputs)` offers backward kernels for a call. Without them, the reference is run again.
+    """
     name = add_op_namespace_prefix(reference.__name__)
 
     def on_cpu(*args: object) -> Any:
@@ -35,10 +50,16 @@ def register(
             result.contiguous() if isinstance(result, Tensor) else tuple(part.contiguous() for part in result)
         )
 
+    def save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+        offer = gradient(output, *inputs) if gradient and paths.takes("backward", inputs[0].device) else None
+        ctx.kernels, saved = offer or (None, inputs)
+        ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in saved))
+        ctx.constants = [None if isinstance(each, Tensor) else each for each in saved]
+
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if not differentiable:
             raise NotImplementedError(f"{reference.__name__} has no gradient")
-        return _recompute_gradients(reference, ctx, grads)
+        return _run_kernels(ctx, grads) if ctx.kernels else _recompute_gradients(reference, ctx, grads)
 
     torch.library.impl(name, "CPU", on_cpu)
     if not HAS_CUDA_KERNELS:
@@ -47,7 +68,7 @@ def register(
     op = getattr(ops, reference.__name__).default
     if op._schema.is_mutable:  # PyTorch takes no backward for such an op, not even one that raises
         return _refusing_gradients(op, reference.__name__)
-    torch.library.register_autograd(name, backward, setup_context=_save_inputs)
+    torch.library.register_autograd(name, backward, setup_context=save)
 
     def call(*args: object) -> Any:
         if is_forward_mode():  # PyTorch would drop the tangents without a word
@@ -79,9 +100,11 @@ def _refuse_cuda(*_: object) -> NoReturn:
     raise RuntimeError(f"got a CUDA tensor, but {CPU_VARIANT}")
 
 
-def _save_inputs(ctx: Any, inputs: tuple[object, ...], output: object) -> None:
-    ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in inputs))
-    ctx.constants = [None if isinstance(each, Tensor) else each for each in inputs]
+def _run_kernels(ctx: Any, grads: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
+    saved = [constant if each is None else each for each, constant in zip(ctx.saved_tensors, ctx.constants)]
+    result = ctx.kernels(*grads, *saved)
+    found = [result] if isinstance(result, Tensor) else result
+    return tuple(found[index] if needed else None for index, needed in enumerate(ctx.needs_input_grad))
 
 
 def _recompute_gradients(

@@ -15,6 +15,7 @@ from ..reference.linear import linear as linear_reference
 from ..reference.linear import linear_glu as glu_reference
 from ..reference.linear import linear_kv as kv_reference
 from ..reference.linear import linear_qkv as qkv_reference
+from . import gradients
 from .registration import like_first_two, register
 
 
@@ -36,21 +37,21 @@ def _like_products(x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
     return tuple(_like_product(x, weight) for weight in others[:-1:2])
 
 
-rmsnorm = register(norms.rmsnorm)
-add_rmsnorm = register(norms.add_rmsnorm, like_first_two)
-layernorm = register(norms.layernorm)
-adaln = register(norms.adaln)
-add_adaln = register(norms.add_adaln, like_first_two)
-gated_add = register(norms.gated_add)
+rmsnorm = register(norms.rmsnorm, gradient=gradients.rmsnorm)
+add_rmsnorm = register(norms.add_rmsnorm, like_first_two, gradient=gradients.add_rmsnorm)
+layernorm = register(norms.layernorm, gradient=gradients.layernorm)
+adaln = register(norms.adaln, gradient=gradients.adaln)
+add_adaln = register(norms.add_adaln, like_first_two, gradient=gradients.add_adaln)
+gated_add = register(norms.gated_add, gradient=gradients.gated_add)
 
-gelu = register(activations.gelu)
-geglu = register(activations.geglu, _like_half)
-silu = register(activations.silu)
-swiglu = register(activations.swiglu)
+gelu = register(activations.gelu, gradient=gradients.gelu)
+geglu = register(activations.geglu, _like_half, gradient=gradients.geglu)
+silu = register(activations.silu, gradient=gradients.silu)
+swiglu = register(activations.swiglu, gradient=gradients.swiglu)
 
-rope = register(rotary.rope)
-rope_qk = register(rotary.rope_qk, like_first_two)
-norm_rope_qk = register(rotary.norm_rope_qk, like_first_two)
+rope = register(rotary.rope, gradient=gradients.rope)
+rope_qk = register(rotary.rope_qk, like_first_two, gradient=gradients.rope_qk)
+norm_rope_qk = register(rotary.norm_rope_qk, like_first_two, gradient=gradients.norm_rope_qk)
 rope_3d = register(rotary.rope_3d)
 
 attention = register(attention_reference, _like_attention)

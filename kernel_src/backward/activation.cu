@@ -1,0 +1,75 @@
+// The gradients of the activations, gated or not.
+#include "backward/api.h"
+#include "backward/rows.cuh"
+#include "backward/slopes.cuh"
+
+namespace ltx::backward {
+namespace {
+
+constexpr int kBlockThreads = 128;
+constexpr int V = 2;
+
+// As in the forward kernel, threads are dealt to rows without regard to blocks.
+template <class T, class Function>
+__global__ __launch_bounds__(kBlockThreads) void activation_gradients(
+    const __grid_constant__ ActivationParams p, const __grid_constant__ RowGrid grid,
+    const __grid_constant__ Divisor<uint32_t> threads_per_row) {
+  constexpr int N = kVectorLanes<T>;
+
+  const auto [row, first] = divide(blockIdx.x * kBlockThreads + threadIdx.x, threads_per_row);
+  const uint32_t vectors = row < grid.rows ? static_cast<uint64_t>(p.shape.width) / N : 0;
+  const uint32_t out_vectors = static_cast<uint64_t>(p.out_width) / N;
+  const RowIndex index = index_of(grid, row);
+  const Row<N> grad_row(p.grad, index), x_row(p.x, index), factor_row(p.factor, index);
+  enter_grid();
+
+  Packed<T, N> grad[V], x[V], factor[V];
+#pragma unroll
+  for (int v = 0; v < V; ++v) {
+    const uint32_t at = first + v * threads_per_row.value;
+    if (at >= vectors) continue;
+    grad[v] = grad_row.template packed<T>(at);
+    x[v] = x_row.template packed<T>(at);
+    if (p.factor) factor[v] = factor_row.template packed<T>(at);
+  }
+#pragma unroll
+  for (int v = 0; v < V; ++v) {
+    const uint32_t at = first + v * threads_per_row.value;
+    if (at >= vectors) continue;
+    Floats<N> values = x[v].floats(), slopes;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Tangent tangent = Function{}(values[i]);
+      values[i] = tangent.value, slopes[i] = tangent.slope;
+    }
+    const Floats<N> g = grad[v].floats();
+    if (p.factor) {
+      OutputRow<T, N>(p.grad_factor, row, out_vectors).write(at, g * values);
+      slopes = slopes * factor[v].floats();
+    }
+    OutputRow<T, N>(p.grad_x, row, out_vectors).write(at, g * slopes);
+  }
+}
+
+}  // namespace
+
+Status activation(const ActivationParams& p, Stream stream) {
+  int64_t threads = ceil_div(p.shape.width / vector_lanes(p.x.dtype), V);
+  if (threads > 1024) threads = round_up(threads, 32);  // keeps the second loads on cache-line boundaries
+  const LaunchShape shape{dim3(ceil_div(p.shape.rows() * threads, kBlockThreads)), dim3(kBlockThreads)};
+
+  return dispatch_dtype(p.x.dtype, [&](auto element) {
+    using T = decltype(element);
+    const auto run = [&](auto function) {
+      return launch<activation_gradients<T, decltype(function)>>(shape, stream, p, RowGrid(p.shape),
+                                                                 Divisor<uint32_t>(threads));
+    };
+    switch (p.activation) {
+      case rowwise::Activation::kGelu: return run(GeluTangent<T>{});
+      case rowwise::Activation::kGeluTanh: return run(GeluTanhTangent<T>{});
+      default: return run(SiluTangent<T>{});
+    }
+  });
+}
+
+}  // namespace ltx::backward

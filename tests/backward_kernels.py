@@ -1,0 +1,32 @@
+"""The backward ops, and each thing that can run them: their references, the emulator and a GPU."""
+
+import contextlib
+
+import pytest
+
+from tests.emulator import Emulated
+
+NAMES = ["norm", "adaln", "gated_add", "gelu", "geglu", "silu", "swiglu", "rope", "rope_qk"]
+KERNELS = Emulated(
+    [f"{name}_backward" for name in NAMES],
+    [
+        *(f"torch-ext/bindings/{name}.cpp" for name in ("backward", "row_layout")),
+        *(
+            f"kernel_src/backward/{name}"
+            for name in ("activation.cu", "norm.cu", "plan.cpp", "rope.cu", "sums.cu")
+        ),
+        "kernel_src/rowwise/plan.cpp",
+    ],
+)
+ON_A_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@contextlib.contextmanager
+def running(k, runner, **options):
+    """Gives the device. "reversed" is the emulator with its threads in the other order."""
+    if runner in ("emulated", "reversed"):
+        with KERNELS.running(k, reverse=runner == "reversed", **options):
+            yield "cpu"
+    else:
+        with k.ops.paths.force("backward"):
+            yield "cuda" if runner == "cuda" else "cpu"
