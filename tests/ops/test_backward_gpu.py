@@ -1,4 +1,4 @@
-"""What only a GPU can get wrong in the backward kernels. Run as a module, this is the sanitizers' workload."""
+"""What only a GPU can get wrong in the backward pass. Run as a module, this is the sanitizers' workload."""
 
 import pytest
 import torch

@@ -1,7 +1,7 @@
 """Which calls of a row op the backward ops cover, and what each keeps for them.
 
 A rule takes an op's result and its arguments, and returns None to leave the call to the reference. The
-conditions are the CUDA kernels', on every device. Strides are not among them: the bindings copy what they must.
+conditions are the CUDA kernels', on every device. Strides do not count: the bindings copy what they must.
 """
 
 from __future__ import annotations
