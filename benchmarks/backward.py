@@ -64,7 +64,8 @@ def _prepare(op: RowOp, count: int, width: int, setting: Setting) -> Callable[[]
     def draw(name: str) -> tuple[list[Any], list[Tensor]]:
         """Liger overwrites its inputs, so no two contenders share any."""
         arguments = op.arguments(tensors)
-        return arguments, [torch.randn_like(each) for each in _tensors(forwards[name](*arguments))]
+        outputs = forwards["liger" if name == "liger" else "ours"](*arguments)  # its RoPE transposes them
+        return arguments, [torch.randn_like(each) for each in _tensors(outputs)]
 
     arguments, seeds = draw("ours")
     names = list(inspect.signature(reference).parameters)
