@@ -15,7 +15,7 @@ import pytest
 from tests.packaging.commands import last_line, needs_nvcc, pip_install, python, run
 from tests.packaging.toy_project import FILES
 from tools import PROJECT_ROOT
-from tools.build import nvcc_command
+from tools.build import BuildError, nvcc_command
 from tools.build.archs import parse_arch_option, targets_of
 from tools.build.manifest import Section
 from tools.build.sources import write_files
@@ -271,6 +271,12 @@ def test_code_chosen_for_a_section(capabilities, minver, cuda, arch, codes):
     section = Section("kernel.any", "cuda", (), (), tuple(capabilities.split()), minver, (), ())
     targets = targets_of(section, cuda, arch and parse_arch_option(arch, cuda))
     assert [flag.split(",code=")[1] for target in targets for flag in target.gencode_flags] == codes.split()
+
+
+def test_section_that_a_toolkit_cannot_build_must_ask_for_a_newer_one():
+    section = Section("kernel.sm100", "cuda", (), (), ("10.0a",), (0, 0), (), ())
+    with pytest.raises(BuildError, match=r"\[kernel.sm100\] .* no arch of CUDA 12.6: set its cuda-minver"):
+        targets_of(section, CUDA_12_6, None)
 
 
 @pytest.mark.parametrize(

@@ -42,13 +42,19 @@ def parse_arch_option(text: str, cuda: Cuda) -> Target:
 
 
 def targets_of(section: Section, cuda: Cuda, only: Target | None) -> list[Target]:
-    """Empty if this toolkit cannot build the section, or if the section cannot serve `only`."""
+    """Empty if the section asks for a newer toolkit, or if the section cannot serve `only`."""
     if cuda.version < section.cuda_minver:
         return []
     listed = [_parse_capability(text, section) for text in section.capabilities]
     listed = listed or [Target(arch) for arch in cuda.archs]
     if only is None:
-        return [target for target in listed if target.arch in cuda.archs]
+        known = [target for target in listed if target.arch in cuda.archs]
+        if not known:  # The Hub builder stops here too.
+            release = "{}.{}".format(*cuda.version)
+            raise BuildError(
+                f"[{section.name}] in build.toml has no arch of CUDA {release}: set its cuda-minver"
+            )
+        return known
     serving = [target for target in listed if target.runs_on(only.arch)]
     if not serving:
         return []

@@ -1,4 +1,4 @@
-"""Compiler and linker flags: the Hub builder's, so that what compiles here compiles there."""
+"""Compiler and linker flags: the Hub builder's, but for the few that docs/building.md lists."""
 
 from .manifest import Version
 from .toolchain import Toolchain, find_host_compiler, find_torch, require_cuda

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import PROJECT_ROOT
@@ -13,7 +13,7 @@ from .errors import BuildError
 from .manifest import Manifest, parse_version, read_manifest
 from .plan import Planner
 from .sources import Sources
-from .toolchain import Toolchain, find_toolchain
+from .toolchain import Cuda, Toolchain, find_toolchain
 from .variant import Variant, install
 
 
@@ -22,9 +22,11 @@ class BuildOptions:
     root: Path = PROJECT_ROOT
     backend: str | None = None
     arch: str | None = None
+    first_archs: bool = False  # Each section for the first arch that it lists: every source, in less time.
+    cuda: Cuda | None = None  # Instead of the toolkit that suits torch.
     jobs: int | None = None
     verbose: bool = False
-    cxx_standard: int = 17  # The Hub builder takes 17 or 20, depending on its torch.
+    cxx_standard: int = 17  # The Hub builder takes 20 from torch 2.12 on.
     site_dirs: tuple[str, ...] = ()
 
 
@@ -34,10 +36,15 @@ def cache_dir(root: Path) -> Path:
 
 def build_variants(options: BuildOptions) -> list[Variant]:
     manifest = read_manifest(options.root)
+    if options.first_archs:
+        sections = (replace(section, capabilities=section.capabilities[:1]) for section in manifest.sections)
+        manifest = replace(manifest, sections=tuple(sections))
     backends = _choose_backends(manifest, options)
     sources = Sources(options.root, manifest)
-    toolchain = find_toolchain(with_cuda="cuda" in backends, site_dirs=options.site_dirs)
+    toolchain = find_toolchain(with_cuda="cuda" in backends and not options.cuda, site_dirs=options.site_dirs)
     _check_torch(toolchain, manifest)
+    if options.cuda:
+        toolchain = replace(toolchain, cuda=options.cuda)
     only_arch = parse_arch_option(options.arch, toolchain.cuda) if options.arch and toolchain.cuda else None
 
     planner = Planner(manifest, sources, toolchain, only_arch, options.cxx_standard)

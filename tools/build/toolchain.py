@@ -87,7 +87,7 @@ def find_cuda(torch: Torch | None, site_dirs: Sequence[str] = ()) -> Cuda | None
     """The first toolkit that suits torch, or failing that the first that can compile the sources."""
     fallback = None
     for nvcc in _nvcc_candidates(site_dirs):
-        cuda = _inspect_nvcc(nvcc)
+        cuda = inspect_nvcc(nvcc)
         if cuda.version >= OLDEST_CUDA:
             if torch is None or torch.accepts(cuda.version):
                 return cuda
@@ -123,7 +123,7 @@ def _nvcc_candidates(site_dirs: Sequence[str]) -> Iterator[Path]:
         yield from sorted(folder.glob("cu*/bin/nvcc"), reverse=True)
 
 
-def _inspect_nvcc(nvcc: Path) -> Cuda:
+def inspect_nvcc(nvcc: Path) -> Cuda:
     identity = _output_of(nvcc, "--version")
     release = re.search(r"release (\d+\.\d+)", identity)
     if release is None:
