@@ -9,5 +9,14 @@
     kernel-builder.lib.genKernelFlakeOutputs {
       inherit self;
       path = ./.;
+    }
+    // {
+      # The pinned builder's command line, with which `make publish` uploads.
+      apps = builtins.mapAttrs (_: packages: {
+        kernel-builder = {
+          type = "app";
+          program = "${packages.kernel-builder}/bin/kernel-builder";
+        };
+      }) kernel-builder.packages;
     };
 }
