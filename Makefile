@@ -4,6 +4,7 @@
 #   make test [ARGS="-k rope -x"]
 #   make build [ARCH=90 | ARCH=75-ptx | BACKEND=cpu]    demo, test and bench take these too
 #   make bench [FILTER=rmsnorm]
+#   make publish [REPO=your-org/ltx-kernels] [ARGS=--private]
 #   make lint, make format, make clean
 
 VENV := .venv
@@ -23,7 +24,7 @@ CLANG_FORMAT = $(PYTHON) -c 'import clang_format; clang_format.clang_format()'
 
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: build demo test test-old-pair bench lint format clean
+.PHONY: build demo test test-old-pair test-old-cuda bench publish lint format clean
 
 build: $(call installed,dev nvcc)
 	$(PYTHON) -m tools.build $(call option,--arch,ARCH) $(call option,--backend,BACKEND)
@@ -36,10 +37,17 @@ test: build
 
 # The newer huggingface_hub registers a pytest plugin that the older one, laid over it, does not have.
 test-old-pair: build $(OLD_PAIR)/.installed
-	PYTHONPATH="$(CURDIR)/$(OLD_PAIR):$$PYTHONPATH" $(PYTHON) -m pytest -p no:huggingface_hub tests/models $(ARGS)
+	PYTHONPATH="$(CURDIR)/$(OLD_PAIR):$$PYTHONPATH" $(PYTHON) -m pytest -p no:huggingface_hub \
+		tests/models tests/packaging/test_hub_loading.py $(ARGS)
+
+test-old-cuda: $(call installed,dev)
+	$(PYTHON) -m tools.oldest_cuda $(ARGS)
 
 bench: build $(call installed,bench)
 	$(PYTHON) -m benchmarks $(FILTER)
+
+publish: $(call installed,dev)
+	$(PYTHON) -m tools.publish $(call option,--repo,REPO) $(ARGS)
 
 lint: $(call installed,dev lint)
 	$(PYTHON) -m ruff check .

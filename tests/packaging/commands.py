@@ -1,5 +1,6 @@
 """Runs programs for the packaging tests."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -11,8 +12,22 @@ from tools.build.toolchain import find_cuda, find_torch
 CUDA = find_cuda(find_torch())
 needs_nvcc = pytest.mark.skipif(CUDA is None and not os.environ.get("CI"), reason="needs nvcc")
 
-# These would point a child at this checkout, or change what it builds.
-_NOT_INHERITED = ("PYTHONPATH", "LOCAL_KERNELS", "LTX_KERNELS_", "MAKE", "MFLAGS")
+# These would point a child at this checkout or at the user's account and cache, or change what it builds.
+_NOT_INHERITED = (
+    "PYTHONPATH",
+    "LOCAL_KERNELS",
+    "LTX_KERNELS_",
+    "MAKE",
+    "MFLAGS",
+    "HF_",
+    "HUGGING",
+    "KERNELS_",
+)
+
+
+def needs_module(name):
+    is_missing = importlib.util.find_spec(name) is None
+    return pytest.mark.skipif(is_missing and not os.environ.get("CI"), reason=f"needs {name}")
 
 
 def run(*command, cwd, env=None, check=True):

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from tests.packaging.commands import last_line, needs_nvcc, pip_install, python, run
+from tests.packaging.commands import last_line, needs_module, needs_nvcc, pip_install, python, run
 from tools import PROJECT_ROOT
 from tools.build import BuildOptions, build_into
 from tools.build.archs import Target, targets_of
@@ -99,6 +99,18 @@ def test_binaries_keep_to_the_stable_abi(full_build):
         needed = run("nm", "--dynamic", "--undefined-only", "--demangle", binary, cwd=full_build).stdout
         assert "aoti_torch_" in needed
         assert re.findall(r".*\b(?:at|c10|torch)::.*", needed) == []
+
+
+@needs_module("kernel_abi_check")
+def test_binaries_keep_to_the_abi_of_python_39(full_build):
+    from kernel_abi_check import ObjectFile
+
+    binaries = list(full_build.glob("*/*.so"))
+    assert len(binaries) == 2
+    for binary in binaries:
+        # The checker reads the symbol table, so it passes any stripped binary.
+        assert " U PyModule_Create2" in run("nm", "--undefined-only", binary, cwd=full_build).stdout
+        assert ObjectFile(binary).check_python_abi("3.9") == []
 
 
 def test_sources_compile_as_cxx20():

@@ -8,8 +8,10 @@ import shutil
 import sys
 
 import pytest
+import yaml
 
 from tests.packaging.commands import run
+from tests.packaging.stand_in_builder import fill_card
 from tools import PROJECT_ROOT
 from tools.build.manifest import read_manifest
 from tools.build.sources import Sources, write_files
@@ -19,12 +21,20 @@ PACKAGE = PROJECT_ROOT / MANIFEST.package_dir
 MODULES = sorted(PACKAGE.rglob("*.py"))
 LISTED = {name for section in MANIFEST.sections for name in section.files}
 ADDED_AFTER_PYTHON_39 = {"annotationlib", "compression", "tomllib"}
-REGISTERING_DECORATORS = {"custom_op", "register_fake", "register_kernel", "register_vmap", "triton_op"}
+REGISTERING_DECORATORS = {
+    "custom_op",
+    "register_fake",
+    "register_kernel",
+    "register_torch_dispatch",
+    "register_vmap",
+    "triton_op",
+}
 
 # It takes the real function's arguments, and reads the project as the real one starts by doing.
 STAND_IN_BUILDER = """
 {
   outputs = _: {
+    packages.x86_64-linux.kernel-builder = "/builder";
     lib.genKernelFlakeOutputs = { path, self }: {
       seen = rec {
         toml = builtins.fromTOML (builtins.readFile (path + "/build.toml"));
@@ -32,6 +42,7 @@ STAND_IN_BUILDER = """
         listed = builtins.concatMap (section: section.src) sections;
         missing = builtins.filter (name: !builtins.pathExists (path + "/${name}")) listed;
         isFlake = self ? outPath;
+        uploader = self.apps.x86_64-linux.kernel-builder;
       };
     };
   };
@@ -102,8 +113,28 @@ def test_every_backend_has_a_kernel_section():
     assert {section.backend for section in MANIFEST.sections} >= set(MANIFEST.backends)
 
 
-def test_flake_pins_the_builder_to_a_commit():
-    assert re.search(r'"github:huggingface/kernels/[0-9a-f]{40}"', (PROJECT_ROOT / "flake.nix").read_text())
+def test_cuda_sections_keep_their_statics_to_themselves():
+    """The builder gives this flag to .cpp files only.
+
+    Without it, two builds in one process share `launch`'s record of which kernels are set up, and the second
+    launches without its shared memory.
+    """
+    cuda_sections = [section for section in MANIFEST.sections if section.backend == "cuda"]
+    assert [each.name for each in cuda_sections if "-Xcompiler=-fno-gnu-unique" not in each.cuda_flags] == []
+
+
+def test_card_is_filled(k):
+    _, header, text = fill_card((PROJECT_ROOT / "CARD.md").read_text()).split("---\n", 2)
+    assert yaml.safe_load(header).items() >= {"library_name": "kernels", "license": "apache-2.0"}.items()
+    assert f'get_kernel("{MANIFEST.repo_id}", version={MANIFEST.version}, trust_remote_code=True)' in text
+    listed = set(re.findall(r"^- `(\w+)`$", text, re.MULTILINE))
+    assert listed == {*k.__all__, *k.layers.__all__} - {"layers"}
+
+
+def test_flake_pins_the_builder_to_the_commit_that_is_locked():
+    pin = re.search(r'"github:huggingface/kernels/([0-9a-f]{40})"', (PROJECT_ROOT / "flake.nix").read_text())
+    locked = json.loads((PROJECT_ROOT / "flake.lock").read_text())["nodes"]["kernel-builder"]
+    assert locked["original"]["rev"] == locked["locked"]["rev"] == pin[1]
 
 
 @pytest.mark.skipif(not shutil.which("nix") and not os.environ.get("CI"), reason="needs nix")
@@ -122,6 +153,7 @@ def test_flake_hands_the_project_to_the_builder(tmp_path):
     )
     seen = json.loads(next(line for line in result.stdout.splitlines() if line.startswith("{")))
     assert seen["isFlake"]
+    assert seen["uploader"] == {"type": "app", "program": "/builder/bin/kernel-builder"}
     assert seen["toml"]["general"]["edition"] == 5  # What the pinned builder reads.
     assert seen["toml"]["general"]["hub"]["repo-id"] == MANIFEST.repo_id
     assert (set(seen["listed"]), seen["missing"]) == (LISTED, [])
