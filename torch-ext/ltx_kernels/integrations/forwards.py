@@ -81,6 +81,7 @@ class Patch:
     summary: ClassVar[str]  # for the report
     signatures: ClassVar[tuple[str, ...]]  # the stock parameter lists that the patch mirrors
     reads: ClassVar[str]  # the module's attributes that stock code may use
+    path: ClassVar[str | None] = None  # the optional path, in ops/paths.py, that its kernels belong to
     fp8 = False  # set by the latest `patch` call
 
     def __init__(self, module: Any) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..ops.norms import rmsnorm
+from ..ops.paths import PROVEN_ON, takes
 from . import choice, forwards, fp8_weights, generation, hub_layers, replicas
 from .families import FAMILIES, SUPPORTED
 from .family import Family
@@ -67,6 +68,14 @@ def _objection(kind: type[Patch], module: nn.Module) -> str | None:
     return kind.objection(module)
 
 
+def _is_off(kind: type[Patch], gpus: list[torch.device]) -> bool:
+    return kind.path is not None and not all(takes(kind.path, gpu) for gpu in gpus)
+
+
+def _is_unproven(kind: type[Patch]) -> bool:
+    return kind.path is not None and not PROVEN_ON[kind.path]
+
+
 def _gpus(found: list[_Found]) -> list[torch.device]:
     devices = {parameter.device for each in found if each.kind for parameter in each.module.parameters()}
     return sorted((device for device in devices if device.type == "cuda"), key=str)
@@ -82,9 +91,8 @@ def _kernel_failure(device: torch.device) -> str | None:
 
 
 def _fp8_objection(found: list[_Found], gpus: list[torch.device]) -> str | None:
-    layers = [
-        layer for each in found if each.kind for layer in each.module.modules() if type(layer) is nn.Linear
-    ]
+    modules = [each.module for each in found if each.kind and each.kind.path is None]
+    layers = [layer for module in modules for layer in module.modules() if type(layer) is nn.Linear]
     # A quantised weight gives the dtype that it stands for.
     weights = [layer.weight for layer in layers if type(layer.weight) in (torch.Tensor, nn.Parameter)]
     if not any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights):
@@ -153,12 +161,16 @@ def patch(target: object, *, fp8: bool = False, strict: bool = False, paths: obj
     gpus = _gpus(found)
     failure = next(filter(None, map(_kernel_failure, gpus)), None)
     patches: list[Patch] = []
-    patched, refused, look_alikes = [], [], []
+    patched: list[Entry] = []
+    refused: list[Entry] = []
+    passed_over: list[Entry] = []  # `strict` does not mind these
     for each in found:
         if each.kind is None:
-            look_alikes.append(each.entry("no patch for it here"))
+            passed_over.append(each.entry("no patch for it here"))
+        elif _is_off(each.kind, gpus):
+            passed_over.append(each.entry("off on this GPU, unless it wins in paths=selftest()"))
         elif objection := failure or _objection(each.kind, each.module):
-            refused.append(each.entry(objection))
+            (passed_over if _is_unproven(each.kind) else refused).append(each.entry(objection))
         else:
             patched.append(each.entry(each.kind.summary))
             if not forwards.is_patched(each.module):
@@ -171,7 +183,7 @@ def patch(target: object, *, fp8: bool = False, strict: bool = False, paths: obj
         note += f"\nFP8 is skipped: {no_fp8}."
     elif fp8:
         note += "\nLarge products run in FP8."
-    report = Report("cuda" if gpus else "cpu", note, tuple(patched), (*refused, *look_alikes))
+    report = Report("cuda" if gpus else "cpu", note, tuple(patched), (*refused, *passed_over))
     if not patched:
         message = f"nothing to patch in {type(target).__name__}; ltx-kernels supports {SUPPORTED}\n{report}"
         if strict:
