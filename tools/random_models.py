@@ -52,6 +52,29 @@ _TINY_VAE = {
     "decoder_layers_per_block": (1, 1, 1, 1, 1),
 }
 
+_VAE_095 = {
+    "down_block_types": ("LTXVideo095DownBlock3D",) * 4,
+    "downsample_type": ("spatial", "temporal", "spatiotemporal", "spatiotemporal"),
+    "spatio_temporal_scaling": (True,) * 4,
+    "decoder_spatio_temporal_scaling": (True,) * 3,
+    "decoder_inject_noise": (False,) * 4,
+    "upsample_residual": (True,) * 3,
+    "upsample_factor": (2, 2, 2),
+    "timestep_conditioning": True,
+    "spatial_compression_ratio": 32,
+    "temporal_compression_ratio": 8,
+    "block_out_channels": (128, 256, 512, 1024, 2048),
+    "decoder_block_out_channels": (256, 512, 1024),
+    "layers_per_block": (4, 6, 6, 2, 2),
+    "decoder_layers_per_block": (5,) * 4,
+}
+_TINY_VAE_095 = {
+    **_TINY_VAE,
+    "block_out_channels": (8, 16, 32, 64, 128),
+    "decoder_block_out_channels": (16, 32, 64),
+    "decoder_layers_per_block": (2, 1, 1, 2),
+}
+
 CAUSAL_LM_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 CAUSAL_LM_SIZES: dict[str, dict[str, Any]] = {
     "tiny": {
@@ -131,6 +154,8 @@ _TINY_UNET = {
     "sample_size": 16,
 }
 ARCHITECTURES = {
+    "ltx-vae-0.9.0": _Architecture(AutoencoderKLLTXVideo, {}, _TINY_VAE),
+    "ltx-vae-0.9.5": _Architecture(AutoencoderKLLTXVideo, _VAE_095, _TINY_VAE_095),
     "flux": _Architecture(  # FLUX.1-dev
         FluxTransformer2DModel,
         {"guidance_embeds": True},

@@ -2,6 +2,7 @@
 #include <torch/csrc/stable/library.h>
 
 #include "bindings/attention.h"
+#include "bindings/channels.h"
 #include "bindings/decode.h"
 #include "bindings/gemm.h"
 #include "bindings/gemm_fp8.h"
@@ -89,6 +90,16 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
   ops.def(
       "linear_to_fp8(Tensor x, Tensor? x_scales, Tensor? x_norms, Tensor weight, Tensor? weight_scales, "
       "Tensor? weight_norms, Tensor? bias, int activation, bool float16) -> (Tensor, Tensor)");
+
+  ops.def("pad_frames(Tensor x, Tensor? bias, Tensor? residual, int before, int after) -> Tensor");
+  ops.def(
+      "norm_pad_frames(Tensor x, Tensor? bias, Tensor? residual, Tensor? weight, Tensor? scale, "
+      "Tensor? shift, float eps, int before, int after, bool return_sum) -> (Tensor, Tensor)");
+  ops.def("depth_to_space(Tensor x, Tensor? bias, Tensor? residual) -> Tensor");
+  ops.def("transpose_filters(Tensor weight) -> Tensor");
+  ops.def(
+      "group_norm(Tensor x, Tensor? offset, Tensor? weight, Tensor? bias, int groups, float eps, bool silu) "
+      "-> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, ops) {
@@ -128,6 +139,11 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("linear_qkv_fp8", TORCH_BOX(&bindings::linear_qkv_fp8));
   ops.impl("linear_glu_fp8", TORCH_BOX(&bindings::linear_glu_fp8));
   ops.impl("linear_to_fp8", TORCH_BOX(&bindings::linear_to_fp8));
+  ops.impl("pad_frames", TORCH_BOX(&bindings::pad_frames));
+  ops.impl("norm_pad_frames", TORCH_BOX(&bindings::norm_pad_frames));
+  ops.impl("depth_to_space", TORCH_BOX(&bindings::depth_to_space));
+  ops.impl("transpose_filters", TORCH_BOX(&bindings::transpose_filters));
+  ops.impl("group_norm", TORCH_BOX(&bindings::group_norm));
 }
 #endif
 

@@ -106,7 +106,8 @@ def test_pipelines(k, device, pipeline_class):
 
     expected = video()
     report = k.patch(pipe, strict=True)
-    assert all(entry.name.startswith("transformer") for entry in report.patched)
+    parts = {"transformer", "vae"} if k.ops.paths.takes("vae", pipe.device) else {"transformer"}
+    assert {entry.name.partition(".")[0] for entry in report.patched} == parts
     result, ops = counted(video)
     assert_matches(result, expected)
     assert ops["norm_rope_qk"] == 4

@@ -87,6 +87,10 @@ def is_idle_dropout(module: Any) -> bool:
     return type(module) is nn.Dropout and not (module.training and module.p) and runs_stock(module)
 
 
+def is_plain_silu(module: nn.Module) -> bool:
+    return type(module) is nn.SiLU and runs_stock(module)
+
+
 def bare_patch(module: nn.Module, kind: type[SomePatch]) -> SomePatch | None:
     """The module's patch, if calling the module runs that patch and nothing else."""
     forward: Any = module.forward

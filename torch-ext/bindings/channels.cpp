@@ -1,0 +1,168 @@
+#include "bindings/channels.h"
+
+#include "channels/api.h"
+
+namespace ltx::bindings {
+namespace {
+
+constexpr int kMaxPadding = 1 << 16;
+
+// An op's inputs as the kernels read them. It must outlive the launch: it owns the copies made of those that
+// cannot be read in place.
+class Inputs {
+ public:
+  Inputs(const char* name, const Tensor& first) : device_(name, first), dtype_(dtype_of(name, first)) {}
+
+  Dtype dtype() const { return dtype_; }
+  Stream stream() const { return device_.stream(); }
+
+  const void* contiguous(const char* name, const OptionalTensor& tensor, const Sizes& sizes) {
+    return tensor ? place(name, *tensor, sizes, 0, size_of(dtype_)).data : nullptr;
+  }
+
+  const void* aligned(const char* name, const Tensor& tensor, const Sizes& sizes) {
+    return place(name, tensor, sizes, 0, kVectorBytes).data;
+  }
+
+  channels::Video video(const char* name, const OptionalTensor& tensor, const Sizes& sizes) {
+    if (!tensor) return {};
+    const Placed placed = place(name, *tensor, sizes, 2, kVectorBytes);
+    return {placed.data, placed.strides[0], placed.strides[1]};
+  }
+
+ private:
+  struct Placed {
+    const void* data;
+    Sizes strides;
+  };
+
+  // Broadcast to `sizes`, and dense from dimension `first_dense` on.
+  Placed place(const char* name, const Tensor& tensor, const Sizes& sizes, size_t first_dense,
+               int alignment) {
+    device_.require_here(name, tensor);
+    require(dtype_of(name, tensor) == dtype_, name, "must have the first input's dtype");
+    const Sizes strides = broadcast_strides(name, tensor, sizes);
+    bool fits = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % alignment == 0;
+    int64_t dense = 1;
+    for (size_t dim = sizes.size(); dim-- > 0; dense *= sizes[dim]) {
+      fits &= dim < first_dense ? strides[dim] * size_of(dtype_) % alignment == 0
+                                : sizes[dim] == 1 || strides[dim] == dense;
+    }
+    if (fits) return {tensor.const_data_ptr(), strides};
+    const Tensor& copy = copies_.emplace_back(contiguous_copy(name, tensor, sizes));
+    return {copy.const_data_ptr(), broadcast_strides(name, copy, sizes)};
+  }
+
+  const DeviceScope device_;
+  const Dtype dtype_;
+  std::vector<Tensor> copies_;
+};
+
+// Returns x's sizes.
+Sizes describe(Inputs& inputs, const Tensor& x, const OptionalTensor& bias, int channel_multiple,
+               channels::VideoSum* p) {
+  const Sizes sizes = sizes_of(x);
+  require(sizes.size() == 5 && sizes[1] > 0, "x", "must be [B, T, H, W, C], with at least one frame");
+  if (sizes[4] % channel_multiple)
+    fail("x", "needs a multiple of " + std::to_string(channel_multiple) + " channels");
+  *p = {inputs.dtype(), sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]};
+  p->x = inputs.video("x", x, sizes);
+  p->bias = inputs.video("bias", bias, {1, 1, p->channels});
+  return sizes;
+}
+
+Tensor pad(Inputs& inputs, const Tensor& x, const OptionalTensor& residual, int64_t before, int64_t after,
+           channels::PadParams* p) {
+  require(p->channels <= channels::kMaxChannels, "x", "has too many channels");
+  require(before >= 0 && before < kMaxPadding, "before", "is out of range");
+  require(after >= 0 && after < kMaxPadding, "after", "is out of range");
+  p->residual = inputs.video("residual", residual, sizes_of(x));
+  p->before = before;
+  p->after = after;
+  Tensor out = allocate(x, {p->samples, before + p->frames + after, p->height, p->width, p->channels});
+  p->out = out.mutable_data_ptr();
+  if (out.numel()) check("pad_frames", channels::pad_frames(*p, inputs.stream()));
+  return out;
+}
+
+}  // namespace
+
+Tensor pad_frames(const Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual, int64_t before,
+                  int64_t after) {
+  Inputs inputs("x", x);
+  channels::PadParams p;
+  describe(inputs, x, bias, vector_lanes(inputs.dtype()), &p);
+  return pad(inputs, x, residual, before, after, &p);
+}
+
+std::tuple<Tensor, Tensor> norm_pad_frames(const Tensor& x, const OptionalTensor& bias,
+                                           const OptionalTensor& residual, const OptionalTensor& weight,
+                                           const OptionalTensor& scale, const OptionalTensor& shift,
+                                           double eps, int64_t before, int64_t after, bool return_sum) {
+  Inputs inputs("x", x);
+  channels::PadParams p;
+  const Sizes sizes = describe(inputs, x, bias, vector_lanes(inputs.dtype()), &p);
+  p.normalized = true;
+  p.eps = eps;
+  p.weight = inputs.video("weight", weight, {1, 1, p.channels});
+  p.scale = inputs.video("scale", scale, {p.samples, 1, 1, 1, p.channels});
+  p.shift = inputs.video("shift", shift, {p.samples, 1, 1, 1, p.channels});
+  Tensor sum = allocate(x, return_sum ? sizes : Sizes{0});
+  if (return_sum) p.sum = sum.mutable_data_ptr();
+  return {pad(inputs, x, residual, before, after, &p), sum};
+}
+
+Tensor depth_to_space(const Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual) {
+  Inputs inputs("x", x);
+  const int lanes = vector_lanes(inputs.dtype());
+  channels::DepthToSpaceParams p;
+  Sizes sizes = describe(inputs, x, bias, 8 * lanes, &p);
+  if (residual) {
+    p.residual_channels = sizes[4] = residual->dim() ? sizes_of(*residual).back() : 0;
+    require(sizes[4] > 0 && sizes[4] % lanes == 0 && p.channels % sizes[4] == 0, "residual",
+            "needs whole vectors of channels, in a number that divides x's");
+    p.residual = inputs.video("residual", residual, sizes);
+  }
+  Tensor out = allocate(x, {p.samples, 2 * p.frames - 1, 2 * p.height, 2 * p.width, p.channels / 8});
+  p.out = out.mutable_data_ptr();
+  if (out.numel()) check("depth_to_space", channels::depth_to_space(p, inputs.stream()));
+  return out;
+}
+
+Tensor transpose_filters(const Tensor& weight) {
+  Inputs inputs("weight", weight);
+  const Sizes sizes = sizes_of(weight);
+  require(sizes.size() == 3 && sizes[1] % vector_lanes(inputs.dtype()) == 0 && sizes[2] <= channels::kMaxTaps,
+          "weight", "must be [filters, channels, taps], with whole vectors of channels and at most 27 taps");
+  Tensor out = allocate(weight, {sizes[0], sizes[2], sizes[1]});
+  const channels::FilterParams p{
+      inputs.dtype(),        sizes[0], sizes[1], sizes[2], inputs.aligned("weight", weight, sizes),
+      out.mutable_data_ptr()};
+  if (out.numel()) check("transpose_filters", channels::transpose_filters(p, inputs.stream()));
+  return out;
+}
+
+Tensor group_norm(const Tensor& x, const OptionalTensor& offset, const OptionalTensor& weight,
+                  const OptionalTensor& bias, int64_t groups, double eps, bool silu) {
+  Inputs inputs("x", x);
+  const Sizes sizes = sizes_of(x);
+  require(sizes.size() >= 2, "x", "must be [B, C, ...]");
+  require(groups > 0 && sizes[1] % groups == 0, "groups", "must divide the channels");
+  Tensor out = allocate(x, sizes);
+  if (out.numel() == 0) return out;
+
+  channels::GroupNormParams p{inputs.dtype(), sizes[0], sizes[1], x.numel() / sizes[0] / sizes[1], groups};
+  p.x = inputs.contiguous("x", x, sizes);
+  p.offset = inputs.contiguous("offset", offset, {p.samples, p.channels});
+  p.weight = inputs.contiguous("weight", weight, {p.channels});
+  p.bias = inputs.contiguous("bias", bias, {p.channels});
+  p.eps = eps;
+  p.silu = silu;
+  Tensor workspace = allocate(x, {channels::workspace_floats(p)}, Dtype::kFloat32);
+  p.workspace = static_cast<float*>(workspace.mutable_data_ptr());
+  p.out = out.mutable_data_ptr();
+  check("group_norm", channels::group_norm(p, inputs.stream()));
+  return out;
+}
+
+}  // namespace ltx::bindings
