@@ -145,5 +145,5 @@ def test_wrong_arguments(k):
         k.patch("HuggingFaceTB/SmolLM2-135M-Instruct")
     with pytest.raises(TypeError, match=r"^fp8 "):
         k.patch(LLAMA.build("cpu"), fp8="e5m2")
-    with pytest.raises(NotImplementedError, match=r"^paths "):
+    with pytest.raises(TypeError, match=r"^paths "):
         k.patch(LLAMA.build("cpu"), paths={})

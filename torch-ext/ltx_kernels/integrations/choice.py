@@ -36,7 +36,7 @@ def takes_our_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
         return head_size % 8 == 0 and head_size <= max(TUNED_HEAD_SIZES)
     if query.dtype == torch.float32 or head_size not in TUNED_HEAD_SIZES:
         return False
-    return _has_tensor_cores(query) if queries == 1 else paths.takes("attention", query.device)
+    return (queries == 1 or paths.takes("attention", query.device)) and _has_tensor_cores(query)
 
 
 def takes_our_product(x: Tensor, *layers: Any) -> bool:
@@ -52,6 +52,7 @@ def takes_our_product(x: Tensor, *layers: Any) -> bool:
     return (
         tokens >= (MIN_JOINT_TOKENS if is_joint else MIN_PRODUCT_TOKENS)
         and paths.takes("product", x.device)
+        and _has_tensor_cores(x)
         and tokens * _features(x, layers) >= (MIN_JOINT_OUTPUTS if is_joint else MIN_PRODUCT_OUTPUTS)
     )
 
@@ -63,7 +64,9 @@ def takes_fp8(x: Tensor, *layers: Any) -> bool:
 
 def allows_fp8(x: Tensor, *layers: Any) -> bool:
     """As `takes_fp8`, once `takes_our_product` has said yes."""
-    if torch.is_grad_enabled() or x.dtype == torch.float32 or (x.is_cuda and _tokens(x) < MIN_PRODUCT_TOKENS):
+    if torch.is_grad_enabled() or x.dtype == torch.float32:
+        return False
+    if x.is_cuda and (_tokens(x) < MIN_PRODUCT_TOKENS or paths.major(x.device) != paths.HOPPER):
         return False
     for layer in layers:
         depth = layer.weight.shape[1]
@@ -83,7 +86,17 @@ def waits_for_python(x: Tensor, width: int) -> bool:
 
 
 def fp8_objection(gpu: torch.device) -> str | None:
-    return None if torch.cuda.get_device_properties(gpu).major == paths.HOPPER else "it needs a Hopper GPU"
+    if torch.cuda.get_device_properties(gpu).major != paths.HOPPER:
+        return "it needs a Hopper GPU"
+    if "fp8" in paths.failed(gpu):
+        return "it FAILED in selftest()"
+    return None if paths.takes("product", gpu) else "it needs the product path, which selftest() switched off"
+
+
+def failure(gpu: torch.device) -> str | None:
+    """Why no patch may run on this GPU: every family uses kernels that have no switch."""
+    failed = [path for path in paths.failed(gpu) if path != "fp8"]
+    return f"{', '.join(failed)} FAILED in selftest() on {gpu}" if failed else None
 
 
 def _tokens(x: Tensor) -> int:

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from ..ops.norms import rmsnorm
-from ..ops.paths import PROVEN_ON, takes
+from ..ops.paths import PROVEN_ON, choices, takes, undone_on_error
+from ..probing.result import Selftest, choose_from, describe_switches
 from . import choice, forwards, fp8_weights, generation, hub_layers, replicas
 from .families import FAMILIES, SUPPORTED
 from .family import Family
@@ -81,6 +82,11 @@ def _gpus(found: list[_Found]) -> list[torch.device]:
     return sorted((device for device in devices if device.type == "cuda"), key=str)
 
 
+def _tested(gpus: list[torch.device]) -> list[torch.device]:
+    """Those for which a selftest has chosen. Weights on the CPU may yet go to any GPU."""
+    return [gpu for gpu in choices() if gpu in gpus or not gpus]
+
+
 def _kernel_failure(device: torch.device) -> str | None:
     """Runs one kernel, so that a build without this GPU's code is found out before it is installed."""
     try:
@@ -97,7 +103,7 @@ def _fp8_objection(found: list[_Found], gpus: list[torch.device]) -> str | None:
     weights = [layer.weight for layer in layers if type(layer.weight) in (torch.Tensor, nn.Parameter)]
     if not any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights):
         return "it needs linear layers in float16 or bfloat16, in a family whose products are ours"
-    return next(filter(None, map(choice.fp8_objection, gpus)), None)
+    return next(filter(None, map(choice.fp8_objection, gpus or _tested(gpus))), None)
 
 
 def _note(gpus: list[torch.device], anything_patched: bool) -> str:
@@ -145,21 +151,29 @@ def _remove(modules: list[nn.Module]) -> None:
     replicas.remove(modules)
 
 
-def patch(target: object, *, fp8: bool = False, strict: bool = False, paths: object = None) -> Report:
+def patch(
+    target: object, *, fp8: bool = False, strict: bool = False, paths: Selftest | None = None
+) -> Report:
     """Makes a pipeline or a model run our kernels, in place, and returns a report to print.
 
     With `fp8`, large products run in e4m3, which is less accurate; the latest call decides. With `strict`,
     it raises and changes nothing if there is nothing to patch, or a supported module or FP8 would be
-    skipped. `paths` is reserved: only its default is accepted.
+    skipped. With `paths=selftest()`, that GPU takes the optional paths that passed and won, from now on and
+    for every model in the process.
     """
     if not isinstance(fp8, bool):
         raise TypeError(f"fp8 must be True or False, got {type(fp8).__name__}")
-    if paths is not None:
-        raise NotImplementedError("paths must be None: this version chooses its kernels itself")
-
     found = _find(target)
     gpus = _gpus(found)
-    failure = next(filter(None, map(_kernel_failure, gpus)), None)
+    with undone_on_error():
+        if paths is not None:
+            choose_from(paths, gpus)
+        return _patch(target, found, gpus, fp8, strict)
+
+
+def _patch(target: object, found: list[_Found], gpus: list[torch.device], fp8: bool, strict: bool) -> Report:
+    failed_test = next(filter(None, map(choice.failure, _tested(gpus))), None)
+    failure = failed_test or next(filter(None, map(_kernel_failure, gpus)), None)
     patches: list[Patch] = []
     patched: list[Entry] = []
     refused: list[Entry] = []
@@ -177,6 +191,8 @@ def patch(target: object, *, fp8: bool = False, strict: bool = False, paths: obj
                 patches.append(each.kind(each.module))
 
     note = _note(gpus, bool(patched))
+    for gpu in _tested(gpus):
+        note += f"\nOn {gpu}, selftest() switched {describe_switches(choices()[gpu])}."
     no_fp8 = _fp8_objection(found, gpus) if fp8 and patched else None
     fp8 = fp8 and bool(patched) and no_fp8 is None
     if no_fp8:
@@ -188,7 +204,7 @@ def patch(target: object, *, fp8: bool = False, strict: bool = False, paths: obj
         message = f"nothing to patch in {type(target).__name__}; ltx-kernels supports {SUPPORTED}\n{report}"
         if strict:
             raise ValueError(f"target: {message}")
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=3)
     elif strict and refused:
         raise ValueError(
             f"target: {refused[0].name or refused[0].kind} cannot be patched: {refused[0].detail}"
@@ -196,8 +212,11 @@ def patch(target: object, *, fp8: bool = False, strict: bool = False, paths: obj
     elif no_fp8 and strict:
         raise ValueError(f"fp8 cannot be used: {no_fp8}")
     elif no_fp8:
-        warnings.warn(f"FP8 is skipped: {no_fp8}", stacklevel=2)
+        warnings.warn(f"FP8 is skipped: {no_fp8}", stacklevel=3)
 
+    if failed_test:  # an earlier `patch` must not go on running those kernels
+        unpatch(target)
+        return report
     models = generation.language_models(_roots(target)) if patched else {}
     return dataclasses.replace(report, generation=_install(target, found, patches, models, fp8))
 

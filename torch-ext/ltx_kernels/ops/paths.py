@@ -48,6 +48,31 @@ def choose(gpu: torch.device, verdicts: Mapping[str, bool]) -> None:
     _chosen[gpu] = dict(verdicts)
 
 
+def choices() -> dict[torch.device, dict[str, bool]]:
+    return dict(_chosen)
+
+
+def failed(gpu: torch.device) -> list[str]:
+    """The paths that were ruled out on this GPU, but have no switch."""
+    return [path for path, taken in _chosen.get(gpu, {}).items() if not taken and path not in PROVEN_ON]
+
+
+def setting() -> object:
+    """Equal to an earlier one only if `takes` answers as it did then."""
+    return choices(), _forced
+
+
+@contextlib.contextmanager
+def undone_on_error() -> Iterator[None]:
+    before = choices()
+    try:
+        yield
+    except BaseException:
+        _chosen.clear()
+        _chosen.update(before)
+        raise
+
+
 @contextlib.contextmanager
 def force(*paths: str) -> Iterator[None]:
     """Takes these paths on every GPU, for tests and benchmarks."""

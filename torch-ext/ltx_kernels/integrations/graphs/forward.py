@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...ops import paths
 from .. import fp8_weights
 from ..forwards import Patch
 from ..plain import are_beside, bare_patch, has_hooks, is_autocast, is_idle_dropout, runs_stock
@@ -130,7 +131,7 @@ class Replays:
         if not _can_replay(x, arguments):
             return forward(*arguments)
         shapes = [(each.shape, each.dtype) if isinstance(each, Tensor) else each for each in arguments]
-        key = shapes, x.device, recording.current_stream(x.device)
+        key = shapes, x.device, recording.current_stream(x.device), paths.setting()
         recorder, series = self._shelf.take()
         if series is None or series.key != key:
             series = _Series(key)

@@ -1,0 +1,158 @@
+"""What `selftest` runs: a few calls for each kernel path, at the sizes of LTX-Video 2B and Llama-3-8B."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..ops import decode, fp8, unchecked
+from ..ops.attention import attention
+from ..ops.linear import linear
+from ..ops.paths import HOPPER
+from ..reference.linear import SILU
+from . import stock
+from .stock import EPS
+from .trial import Draw, Probe
+
+VIDEO = (2, 2688)  # samples and tokens
+
+
+def _layer(new: Draw, features: int, depth: int) -> tuple[Tensor, Tensor]:
+    return new.weight(features, depth), new(features)
+
+
+def _joint_layers(new: Draw) -> list[Tensor]:
+    return [each for _ in "qkv" for each in _layer(new, 2048, 2048)]
+
+
+def _decoding_layer(new: Draw) -> tuple[Tensor, ...]:
+    weights = (new.weight(heads, 128, 4096).flatten(0, 1) for heads in (32, 8, 8))
+    return (new(8, 4096), new(4096), *weights, new(8, 128), new(8, 128), *new(2, 8, 16, 8, 128))
+
+
+def _append(x: Tensor, norm: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    cos, sin, keys, values = others
+    lengths = x.new_full(x.shape[:1], keys.shape[1], dtype=torch.int32)
+    layers = (q, None, k, None, v, None)
+    queries = decode.norm_qkv_append(x, norm, EPS, *layers, None, None, EPS, cos, sin, keys, values, lengths)
+    return queries, keys[:, -1:], values[:, -1:]
+
+
+_FP8: dict[str, Any] = {"path": "fp8", "dtypes": (torch.bfloat16,), "only_on": HOPPER}
+
+PROBES = (
+    Probe(
+        "rows",
+        "RMSNorm",
+        lambda new: (new(4096, 4096), new(4096)),
+        lambda x, weight: unchecked.rmsnorm(x, weight, EPS),
+        stock.rmsnorm,
+    ),
+    Probe(
+        "rows",
+        "LayerNorm and modulation",
+        lambda new: (new(*VIDEO, 2048), new(2, 1, 2048), new(2, 1, 2048)),
+        lambda x, scale, shift: unchecked.adaln(x, scale, None, shift, None, None, EPS, True),
+        lambda x, scale, shift: functional.layer_norm(x, x.shape[-1:], eps=EPS) * (1 + scale) + shift,
+    ),
+    Probe(
+        "rows",
+        "RoPE",
+        lambda new: (new(1, 4096, 32, 128), new(1, 4096, 1, 128), new(1, 4096, 1, 128)),
+        lambda x, cos, sin: unchecked.rope(x, cos, sin, False),
+        stock.rope,
+    ),
+    Probe(
+        "rows",
+        "SwiGLU",
+        lambda new: (new(1024, 14336), new(1024, 14336)),
+        unchecked.swiglu,
+        lambda gate, up: functional.silu(gate) * up,
+    ),
+    Probe(
+        "decode_attention",
+        "8 x 2,048 keys",
+        lambda new: (new(8, 1, 32, 128), *new(2, 8, 2048, 8, 128)),
+        attention,
+        stock.attention,
+    ),
+    Probe(
+        "matrix_vector",
+        "1 token",
+        lambda new: (new(1, 14336), *_layer(new, 4096, 14336)),
+        linear,
+        functional.linear,
+    ),
+    Probe(
+        "matrix_vector",
+        "norm and SwiGLU, 16 tokens",
+        lambda new: (new(16, 4096), new(4096), *new.weight(2, 14336, 4096)),
+        lambda x, norm, gate, up: decode.norm_linear_glu(x, norm, EPS, gate, None, up, None, SILU),
+        stock.norm_linear_glu,
+    ),
+    Probe("matrix_vector", "norm, QKV and RoPE, 8 tokens", _decoding_layer, _append, stock.norm_qkv_rope),
+    Probe(
+        "attention",
+        "2,688 tokens",
+        lambda new: tuple(new(3, *VIDEO, 32, 64)),
+        attention,
+        stock.attention,
+    ),
+    Probe(
+        "attention",
+        "128 masked keys",
+        lambda new: (new(*VIDEO, 32, 64), *new(2, 2, 128, 32, 64), (new(2, 1, 1, 128).sign() - 1) * 5000),
+        lambda q, k, v, mask: attention(q, k, v, mask=mask),
+        stock.attention,
+    ),
+    Probe(
+        "attention",
+        "2,048 tokens, causal",
+        lambda new: (new(1, 2048, 32, 128), *new(2, 1, 2048, 8, 128)),
+        lambda q, k, v: attention(q, k, v, causal=True),
+        lambda q, k, v: stock.attention(q, k, v, causal=True),
+    ),
+    Probe(
+        "product",
+        "Q, K and V",
+        lambda new: (new(*VIDEO, 2048), *_joint_layers(new)),
+        lambda *operands: unchecked.linear_qkv(*operands, 0),
+        lambda x, *layers: [functional.linear(x, *layers[i : i + 2]) for i in (0, 2, 4)],
+    ),
+    Probe(
+        "product",
+        "GELU",
+        lambda new: (new(*VIDEO, 2048), *_layer(new, 8192, 2048)),
+        lambda *operands: linear(*operands, activation="gelu_tanh"),
+        lambda *operands: functional.gelu(functional.linear(*operands), approximate="tanh"),
+    ),
+    Probe(
+        "product",
+        "gate and residual",
+        lambda new: (new(*VIDEO, 2048), new(2, 1, 2048), new(*VIDEO, 8192), *_layer(new, 2048, 8192)),
+        lambda residual, gate, *operands: linear(*operands, gate=gate, residual=residual),
+        lambda residual, gate, *operands: torch.addcmul(residual, gate, functional.linear(*operands)),
+    ),
+    Probe(
+        name="RMSNorm to e4m3",
+        inputs=lambda new: (new(4096, 4096), new(4096)),
+        ours=lambda x, weight: fp8.rmsnorm_fp8(x, weight, EPS),
+        stock=lambda x, weight: stock.quantize(stock.rmsnorm(x, weight)),
+        judged=lambda rows: rows[0].float() * rows[1][:, None],
+        **_FP8,
+    ),
+    Probe(
+        name="product",
+        inputs=lambda new: (
+            *stock.quantize(new(5376, 2048)),
+            *stock.quantize(new.weight(8192, 2048)),
+            new(8192),
+        ),
+        ours=lambda *operands: fp8.linear_fp8(*operands, 0, None, None, None, False),
+        stock=stock.linear_fp8,
+        **_FP8,
+    ),
+)
