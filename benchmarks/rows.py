@@ -1,4 +1,4 @@
-"""Row kernels in bf16, beside Inductor, Liger and a copy of the same bytes."""
+"""Row kernels in bf16, beside Inductor, Liger, cuTile and a copy of the same bytes."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from . import cutile
 from .case import Case, Result, Setting, require_close
 from .timing import alternate_with_copy, graph_timer, input_sets
 
@@ -126,6 +127,11 @@ def _prepare(op: RowOp, rows: int, width: int, setting: Setting) -> Callable[[],
     outputs = _tensors(calls["ours"](*arguments))
     for ours, expected in zip(outputs, _tensors(reference(*arguments)), strict=True):
         require_close(ours, expected, 2**-8)
+    if op.name == "rmsnorm" and not setting.tiny and cutile.is_installed():
+        from .cutile.rmsnorm import rmsnorm
+
+        calls["cutile"] = rmsnorm
+        require_close(rmsnorm(*arguments), reference(*arguments), 2**-8)
     for call in calls.values():
         call(*arguments)
     moved = sum(each.nbytes for each in _tensors(arguments) + outputs)
@@ -134,7 +140,7 @@ def _prepare(op: RowOp, rows: int, width: int, setting: Setting) -> Callable[[],
         sets = input_sets(lambda: op.arguments(tensors), moved, device)
         timers = {name: graph_timer(call, sets, device) for name, call in calls.items()}
         seconds, spread = alternate_with_copy(timers, moved, len(sets), device)
-        return Result(seconds, ("inductor", "liger"), spread, ceiling="copy")
+        return Result(seconds, ("inductor", "liger", "cutile"), spread, ceiling="copy")
 
     return measure
 

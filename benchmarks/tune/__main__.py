@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from .. import cutile
 from ..output import duration
 from . import attention, configs, linear, steps
 from .configs import Built
@@ -44,14 +45,17 @@ def choose_gpu() -> bool:
 
 def compare(worker: Worker, subject: Subject, builds: list[Built], arguments: argparse.Namespace) -> None:
     passed, remarks, warm = {}, {}, False
+    if subject.has_cutile and cutile.is_installed():
+        builds = [*builds, Built("cutile", steps.CUTILE, "")]
     for config, library, remark in builds:
         name = config or "defaults"
         if library is None:
             continue
         if not warm:
             worker.call(STARTUP_SECONDS, steps.warm_up, subject)
+        limit = STARTUP_SECONDS if library == steps.CUTILE else arguments.timeout  # its first call compiles
         try:
-            fault, warm = worker.call(arguments.timeout, steps.check, subject, library), True
+            fault, warm = worker.call(limit, steps.check, subject, library), True
         except StepError as error:
             fault, warm = str(error), False
         if fault:
@@ -70,6 +74,7 @@ def compare(worker: Worker, subject: Subject, builds: list[Built], arguments: ar
             f"  {duration(median):>9} ±{spread:<5.1%} {rates} {times['peer'][0] / median:.3f}x  {label}",
             flush=True,
         )
+    passed.pop("cutile", None)
     if arguments.ncu and passed:
         best = next(name for name in ranking if name in passed)
         print(f"  {best} is {profile(subject, passed[best])}")

@@ -30,6 +30,7 @@ class Attention:
         }
         self.label = f"{kernel} {self.shape}"
         self.peer_name = "flash2" if kernel == "mma" else "cudnn"
+        self.has_cutile = kernel != "decode"
         self.flops, self.bytes = self.shape.flops, self.shape.bytes
 
     def inputs(self) -> tuple[Any, ...]:
@@ -46,6 +47,11 @@ class Attention:
 
     def peer(self, *inputs: Any) -> Tensor:
         return self.shape.run_peer(self.peer_name, *inputs)
+
+    def cutile(self, *inputs: Any) -> Tensor:
+        from ..cutile.attention import attention
+
+        return attention(*inputs, causal=self.shape.form == "causal")
 
     def fault(self, result: Tensor, *inputs: Any) -> str | None:
         shape, (q, k, v, bias) = self.shape, inputs

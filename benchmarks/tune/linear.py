@@ -21,6 +21,7 @@ class Linear:
         self.macros = {f"KERNEL_{kernel}": 1}
         self.label = f"{kernel} {self.shape}"
         self.peer_name = "cublas"
+        self.has_cutile = kernel == "linear"
         self.sizes = [*self.shape[:3], self.shape.form == "gelu", self.shape.samples]
         self.flops, self.bytes = self.shape.flops, self.shape.bytes
 
@@ -34,6 +35,11 @@ class Linear:
 
     def peer(self, *inputs: Any) -> Tensor:
         return self.shape.unfused(*inputs)
+
+    def cutile(self, *inputs: Any) -> Tensor:
+        from ..cutile.linear import linear
+
+        return linear(*inputs, gelu=self.shape.form == "gelu")
 
     def exact(self, *inputs: Any) -> Tensor:
         sampled = [each if each is None or each.dim() < 3 else each[ORACLE_TOKENS] for each in inputs]

@@ -10,10 +10,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from ..timing import graph_timer, input_sets, sample
 from .configs import open_library
 from .subject import Subject
+
+CUTILE = Path("cutile")  # in place of a config's library
+
+
+def _contender(subject: Subject, library: Path) -> Callable[..., Tensor]:
+    return subject.cutile if library == CUTILE else functools.partial(subject.ours, open_library(library))
 
 
 def warm_up(subject: Subject) -> None:
@@ -25,14 +32,14 @@ def warm_up(subject: Subject) -> None:
 def check(subject: Subject, library: Path) -> str | None:
     inputs = subject.inputs()
     subject.peer(*inputs).fill_(math.nan)  # the output is likely to get this block
-    return subject.fault(subject.ours(open_library(library), *inputs), *inputs)
+    return subject.fault(_contender(subject, library)(*inputs), *inputs)
 
 
 def time_all(subject: Subject, libraries: dict[str, Path], rounds: int) -> dict[str, tuple[float, float]]:
     sets = input_sets(subject.inputs, subject.bytes, "cuda")
     calls: dict[str, Callable[..., object]] = {"peer": subject.peer}
     for name, library in libraries.items():
-        calls[name] = functools.partial(subject.ours, open_library(library))
+        calls[name] = _contender(subject, library)
     timers = {name: graph_timer(call, sets, "cuda") for name, call in calls.items()}
     return sample(timers, rounds)
 

@@ -19,6 +19,7 @@ class Subject(Protocol):
     macros: dict[str, int]  # for config.h
     label: str
     peer_name: str
+    has_cutile: bool
     flops: float
     bytes: int
 
@@ -27,6 +28,8 @@ class Subject(Protocol):
     def ours(self, launch: Launch, *inputs: Any) -> Tensor: ...
 
     def peer(self, *inputs: Any) -> Tensor: ...
+
+    def cutile(self, *inputs: Any) -> Tensor: ...
 
     def fault(self, result: Tensor, *inputs: Any) -> str | None:
         """How the result differs from the fp64 oracle, if by too much."""

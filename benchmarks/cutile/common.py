@@ -1,0 +1,18 @@
+"""What the three kernels share."""
+
+from typing import Any
+
+import cuda.tile as ct
+import torch
+
+ZERO = ct.PaddingMode.ZERO
+WORKER_WARPS = ct.ByTarget(sm_90=8, default=None)  # Hopper keeps its sums in registers: four warps spill
+
+
+def power_of_two_from(size: int) -> int:
+    """A tile's sides are powers of two; loads pad the rest, and stores drop it."""
+    return 1 << (size - 1).bit_length()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: object) -> None:
+    ct.launch(torch.cuda.current_stream(), grid, kernel, arguments)
