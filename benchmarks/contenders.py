@@ -30,7 +30,7 @@ def patch_strictly(setting: Setting, target: Any, fp8: bool = False) -> Any:
     return target
 
 
-def race(setting: Setting, calls: Mapping[str, Callable[[], object]], peer: str, rounds: int) -> Result:
+def _race(setting: Setting, calls: Mapping[str, Callable[[], object]], peer: str, rounds: int) -> Result:
     seconds, spread = alternate(
         {name: wall_timer(call, setting.device) for name, call in calls.items()}, rounds
     )
@@ -46,7 +46,20 @@ def compare(
     # A deep random model amplifies rounding, so the yardstick is how far torch.compile moves the result.
     expected = calls["eager"]()
     require_close(calls["ours"](), expected, 2 * max(relative_error(calls["compiled"](), expected), 2**-6))
-    return functools.partial(race, setting, calls, "compiled", rounds)
+    return functools.partial(_race, setting, calls, "compiled", rounds)
+
+
+def beside_eager(
+    setting: Setting, step_for: Callable[[Any], Callable[[Any], Tensor]], eager: Any
+) -> Callable[[], Result]:
+    """`step_for` makes a step on the same inputs, in a model's dtype."""
+    step, ours = step_for(eager), patch_strictly(setting, sharing_weights(eager))
+    calls = {"ours": functools.partial(step, ours), "eager": functools.partial(step, eager)}
+    # With no compiled model to show how far rounding moves the result, the fp32 model is the judge.
+    wide = copy.deepcopy(eager).float()
+    exact = step_for(wide)(wide)
+    require_close(calls["ours"](), exact, 1.25 * relative_error(calls["eager"](), exact))
+    return functools.partial(_race, setting, calls, "eager", 8)
 
 
 def compile_blocks(setting: Setting, eager: nn.Module) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .case import Case, Result, Setting, relative_error, require_close
-from .contenders import compare, compile_blocks, patch_strictly, race, sharing_weights
+from .case import Case, Result, Setting
+from .contenders import beside_eager, compare, compile_blocks, patch_strictly, sharing_weights
 
 Step = Callable[[Any], Tensor]  # calls a model on fixed inputs
 
@@ -83,32 +82,21 @@ def _prefill(model: Any, tiny: bool) -> Step:
     return lambda each: each(prompt, use_cache=False).logits
 
 
-def _beside_eager(setting: Setting, step: Step, ours: Any, eager: Any, exact: Tensor) -> Callable[[], Result]:
-    calls = {"ours": functools.partial(step, ours), "eager": functools.partial(step, eager)}
-    require_close(calls["ours"](), exact, 1.25 * relative_error(calls["eager"](), exact))
-    return functools.partial(race, setting, calls, "eager", 8)
-
-
 def _prepare(
     name: str, make_step: Callable[[Any, bool], Step], compiles: bool, setting: Setting
 ) -> Callable[[], Result]:
     from tools.random_models import family_model  # slow to import, and the op benchmarks do without
 
     eager = family_model(name, setting.device, torch.bfloat16, tiny=setting.tiny)
-    ours = patch_strictly(setting, sharing_weights(eager))
 
     def seeded_step(model: Any) -> Step:
         torch.manual_seed(0)
         return make_step(model, setting.tiny)
 
-    step = seeded_step(eager)
-    if compiles:
-        return compare(
-            setting, step, rounds=4, ours=ours, compiled=compile_blocks(setting, eager), eager=eager
-        )
-    # With no compiled model to show how far rounding moves the result, the fp32 model is the judge.
-    wide = copy.deepcopy(eager).float()
-    return _beside_eager(setting, step, ours, eager, seeded_step(wide)(wide))
+    if not compiles:
+        return beside_eager(setting, seeded_step, eager)
+    ours, compiled = patch_strictly(setting, sharing_weights(eager)), compile_blocks(setting, eager)
+    return compare(setting, seeded_step(eager), rounds=4, ours=ours, compiled=compiled, eager=eager)
 
 
 def cases() -> Iterator[Case]:

@@ -49,25 +49,36 @@ def _ltx_step(size: str, video: Video, setting: Setting, fp8: bool = False) -> C
     return compare(setting, lambda model: model(**inputs).sample, ours=ours, compiled=compiled, eager=eager)
 
 
-def _ltx_fp8_denoising(setting: Setting) -> Callable[[], Result]:
-    """A pipeline call with no text encoder and no decoding, so that FP8 weights are made once."""
-    from tools.random_models import ltx_pipeline, prompt_embeddings
+def with_parts(pipe: Any, **parts: nn.Module) -> Any:
+    return type(pipe)(**{**pipe.components, **parts})
 
-    eager = ltx_pipeline("tiny" if setting.tiny else "2b", setting.device, torch.bfloat16)
+
+def generating(setting: Setting, like: Any, output_type: str) -> Callable[[Any], Tensor]:
+    """Calls a pipeline for 49 frames in 30 steps, with no text encoder."""
+    from tools.random_models import prompt_embeddings
+
     options = {"width": 64, "height": 64} if setting.tiny else {"width": 768, "height": 512}
     options |= {"num_frames": 49, "num_inference_steps": 2 if setting.tiny else 30}
-    prompt = prompt_embeddings(eager)
-
-    def around(transformer: nn.Module) -> Any:
-        return type(eager)(**{**eager.components, "transformer": transformer})
+    prompt = prompt_embeddings(like)
 
     def run(pipe: Any) -> Tensor:
         pipe.set_progress_bar_config(disable=True)
         generator = torch.Generator(setting.device).manual_seed(0)
-        return pipe(**prompt, **options, generator=generator, output_type="latent").frames
+        return pipe(**prompt, **options, generator=generator, output_type=output_type).frames
 
-    ours = patch_strictly(setting, around(sharing_weights(eager.transformer)), fp8=True)
-    compiled = around(compile_blocks(setting, eager.transformer))
+    return run
+
+
+def _ltx_fp8_denoising(setting: Setting) -> Callable[[], Result]:
+    """A pipeline call with no decoding, so that FP8 weights are made once."""
+    from tools.random_models import ltx_pipeline
+
+    eager = ltx_pipeline("tiny" if setting.tiny else "2b", setting.device, torch.bfloat16)
+    run = generating(setting, eager, "latent")
+    ours = patch_strictly(
+        setting, with_parts(eager, transformer=sharing_weights(eager.transformer)), fp8=True
+    )
+    compiled = with_parts(eager, transformer=compile_blocks(setting, eager.transformer))
     return compare(setting, run, rounds=2, ours=ours, compiled=compiled, eager=eager)
 
 

@@ -112,37 +112,44 @@ def _tensors(values: Any) -> list[Tensor]:
     return [values] if isinstance(values, Tensor) else [each for each in values if isinstance(each, Tensor)]
 
 
-def _prepare(op: RowOp, rows: int, width: int, setting: Setting) -> Callable[[], Result]:
-    device = setting.device
-    tensors = Tensors(min(rows, 4) if setting.tiny else rows, width, device)
-    registered = op.name.split()[0]
-    reference = getattr(getattr(setting.kernels.reference, op.family), registered)
-    calls = {"ours": getattr(setting.kernels._ops.ops, registered).default}
-    calls["inductor"] = torch.compile(reference, dynamic=False, fullgraph=True, disable=setting.tiny)
-    if op.liger and not setting.tiny and all(map(importlib.util.find_spec, ("triton", "liger_kernel"))):
-        liger = importlib.import_module("liger_kernel.transformers.functional")
-        calls["liger"] = functools.partial(op.liger, liger)
+def beside_inductor(
+    setting: Setting, family: str, name: str, draw: Callable[[], list[Any]], **others: Callable[..., Any]
+) -> Callable[[], Result]:
+    """A registered op beside its compiled reference, other peers and a copy."""
+    device, reference = setting.device, getattr(getattr(setting.kernels.reference, family), name)
+    compiled = torch.compile(reference, dynamic=False, fullgraph=True, disable=setting.tiny)
+    calls = {"ours": getattr(setting.kernels._ops.ops, name).default, "inductor": compiled, **others}
 
-    arguments = op.arguments(tensors)
+    arguments = draw()
     outputs = _tensors(calls["ours"](*arguments))
     for ours, expected in zip(outputs, _tensors(reference(*arguments)), strict=True):
-        require_close(ours, expected, 2**-8)
-    if op.name == "rmsnorm" and not setting.tiny and cutile.is_installed():
-        from .cutile.rmsnorm import rmsnorm
-
-        calls["cutile"] = rmsnorm
-        require_close(rmsnorm(*arguments), reference(*arguments), 2**-8)
+        if expected.numel():
+            require_close(ours, expected, 2**-8)
     for call in calls.values():
         call(*arguments)
     moved = sum(each.nbytes for each in _tensors(arguments) + outputs)
 
     def measure() -> Result:
-        sets = input_sets(lambda: op.arguments(tensors), moved, device)
+        sets = input_sets(draw, moved, device)
         timers = {name: graph_timer(call, sets, device) for name, call in calls.items()}
         seconds, spread = alternate_with_copy(timers, moved, len(sets), device)
-        return Result(seconds, ("inductor", "liger", "cutile"), spread, ceiling="copy")
+        return Result(seconds, ("inductor", *others), spread, ceiling="copy")
 
     return measure
+
+
+def _prepare(op: RowOp, rows: int, width: int, setting: Setting) -> Callable[[], Result]:
+    tensors = Tensors(min(rows, 4) if setting.tiny else rows, width, setting.device)
+    peers: dict[str, Callable[..., Any]] = {}
+    if op.liger and not setting.tiny and all(map(importlib.util.find_spec, ("triton", "liger_kernel"))):
+        liger = importlib.import_module("liger_kernel.transformers.functional")
+        peers["liger"] = functools.partial(op.liger, liger)
+    if op.name == "rmsnorm" and not setting.tiny and cutile.is_installed():
+        from .cutile.rmsnorm import rmsnorm
+
+        peers["cutile"], arguments = rmsnorm, op.arguments(tensors)
+        require_close(rmsnorm(*arguments), setting.kernels.reference.norms.rmsnorm(*arguments), 2**-8)
+    return beside_inductor(setting, op.family, op.name.split()[0], lambda: op.arguments(tensors), **peers)
 
 
 def cases() -> Iterator[Case]:

@@ -49,6 +49,12 @@ def test_every_family_is_timed_beside_its_peer(tmp_path):
     assert [entry["peers"] for entry in saved.values()] == [["compiled"]] * 2 + [["eager"]] * 5
 
 
+def test_the_pipelines_parts_run(tmp_path):
+    result = run("benchmarks", "pipeline", "channels", "--output", str(tmp_path / "results.json"))
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(r"VAE 0.9.5 .* compiled .* eager\n.*\n.*LoRA step .* eager", result.stdout)
+
+
 def test_the_fp8_error_is_measured_beside_bf16s():
     result = run("benchmarks.fp8_error", "ltx-tiny")
     stock, fp8 = (float(each) for each in re.findall(r"error ([\d.]+)%", result.stdout))

@@ -10,6 +10,7 @@ from .ops.attention import attention
 from .ops.linear import linear
 from .ops.norms import adaln, add_rmsnorm, layernorm, rmsnorm
 from .ops.rotary import rope, rope_3d
+from .probing.running import selftest
 
 __all__ = [
     "adaln",
@@ -24,6 +25,7 @@ __all__ = [
     "rmsnorm",
     "rope",
     "rope_3d",
+    "selftest",
     "swiglu",
     "unpatch",
 ]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..ops import decode, fp8, unchecked
+from ..ops import channels, decode, fp8, unchecked
 from ..ops.attention import attention
 from ..ops.linear import linear
 from ..ops.paths import HOPPER
@@ -39,6 +39,22 @@ def _append(x: Tensor, norm: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: T
     layers = (q, None, k, None, v, None)
     queries = decode.norm_qkv_append(x, norm, EPS, *layers, None, None, EPS, cos, sin, keys, values, lengths)
     return queries, keys[:, -1:], values[:, -1:]
+
+
+def _video(new: Draw, depth: int) -> tuple[Tensor, Tensor]:
+    """With its channels last, as the patched autoencoder has it, and first, as the stock one does."""
+    x = new(1, *((13, 64, 96) if new.device.type == "cuda" else (2, 3, 4)), depth)
+    return x, x.movedim(-1, 1).contiguous()
+
+
+def _convolve(x: Tensor, _: Tensor, scale: Tensor, shift: Tensor, filters: Tensor) -> Tensor:
+    padded = channels.norm_pad_frames(x, None, x, None, scale, shift, EPS, 1, 1, True)[0]
+    filters = channels.transpose_filters(filters).unflatten(1, (3, 3, 3))
+    return functional.conv3d(padded.movedim(-1, 1), filters.movedim(-1, 1), padding=(0, 1, 1))
+
+
+def _upsample(x: Tensor, _: Tensor, bias: Tensor) -> Tensor:
+    return channels.pad_frames(channels.depth_to_space(x, bias, x), None, None, 1, 1).movedim(-1, 1)
 
 
 _FP8: dict[str, Any] = {"path": "fp8", "dtypes": (torch.bfloat16,), "only_on": HOPPER}
@@ -135,6 +151,21 @@ PROBES = (
         lambda new: (new(*VIDEO, 2048), new(2, 1, 2048), new(*VIDEO, 8192), *_layer(new, 2048, 8192)),
         lambda residual, gate, *operands: linear(*operands, gate=gate, residual=residual),
         lambda residual, gate, *operands: torch.addcmul(residual, gate, functional.linear(*operands)),
+    ),
+    Probe(
+        "vae",
+        "norm and convolution",
+        lambda new: (*_video(new, 128), new(128), new(128), new.weight(128, 128, 27)),
+        _convolve,
+        stock.norm_and_convolve,
+    ),
+    Probe("vae", "upsampling", lambda new: (*_video(new, 1024), new(1024)), _upsample, stock.upsample),
+    Probe(
+        "group_norm",
+        "with SiLU",
+        lambda new: (new(2, 640, 64, 64), new(2, 640), new(640), new(640)),
+        lambda *operands: channels.group_norm(*operands, 32, EPS, True),
+        stock.group_norm,
     ),
     Probe(
         name="RMSNorm to e4m3",

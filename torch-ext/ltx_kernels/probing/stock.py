@@ -43,6 +43,25 @@ def norm_qkv_rope(x: Tensor, norm: Tensor, *others: Tensor) -> tuple[Tensor, ...
     return rope(q, cos, sin), rope(k, cos, sin), v
 
 
+def _pad_frames(x: Tensor) -> Tensor:
+    return torch.cat([x[:, :, :1], x, x[:, :, -1:]], dim=2)
+
+
+def norm_and_convolve(_: Tensor, x: Tensor, scale: Tensor, shift: Tensor, filters: Tensor) -> Tensor:
+    x = functional.rms_norm((x + x).movedim(1, -1), scale.shape, eps=EPS) * (1 + scale) + shift
+    padded = _pad_frames(functional.silu(x).movedim(-1, 1))
+    return functional.conv3d(padded, filters.unflatten(2, (3, 3, 3)), padding=(0, 1, 1))
+
+
+def upsample(_: Tensor, x: Tensor, bias: Tensor) -> Tensor:
+    corners = (x + x + bias[:, None, None, None]).unflatten(1, (-1, 2, 2, 2)).permute(0, 1, 5, 2, 6, 3, 7, 4)
+    return _pad_frames(corners.flatten(6).flatten(4, 5).flatten(2, 3)[:, :, 1:])
+
+
+def group_norm(x: Tensor, offset: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.silu(functional.group_norm(x + offset[:, :, None, None], 32, weight, bias, EPS))
+
+
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """The oracle's rows, in fp32, are not rounded."""
     scales = x.abs().amax(-1).float() / LARGEST
