@@ -1,0 +1,33 @@
+"""The references accept more than the CUDA bindings do. So each family also meets the real row kernels."""
+
+import pytest
+
+from tests.emulator import Emulated
+from tests.models.family_subjects import EVERY_FAMILY, Ltx2, ops_of_a_match
+from tests.models.subjects import Llama, Ltx
+
+ROWS = Emulated(
+    [
+        *("rmsnorm", "add_rmsnorm", "layernorm", "adaln", "add_adaln", "gated_add"),
+        *("gelu", "geglu", "silu", "swiglu", "rope", "rope_qk", "norm_rope_qk"),
+    ],
+    [
+        *(f"torch-ext/bindings/{name}.cpp" for name in ("rowwise", "row_layout")),
+        *(
+            f"kernel_src/rowwise/{name}"
+            for name in ("plan.cpp", "norm.cu", "elementwise.cu", "rope.cu", "rope_3d.cu")
+        ),
+    ],
+)
+SUBJECTS = {
+    "ltx": Ltx(),
+    "llama": Llama(),
+    "qwen3": Llama("qwen3"),
+    **{repr(each): each for each in (*EVERY_FAMILY, Ltx2("ltx2", rope_type="interleaved"))},
+}
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_matches_stock(k, name):
+    with ROWS.running(k):
+        assert set(ops_of_a_match(k, SUBJECTS[name])).intersection(ROWS.ops)
