@@ -79,6 +79,7 @@ def fork(tmp_path, hub, bundle):
     return Fork(tmp_path, hub, bundle)
 
 
+@pytest.mark.slow
 def test_it_builds_uploads_and_loads_from_the_hub(fork, hub, bundle, k):
     # The README has people set this; it must not pass for the Hub.
     output = fork.publish(f"REPO={REPO_ID}", LOCAL_KERNELS=f"{REPO_ID}={bundle}").stdout
