@@ -5,7 +5,8 @@ import torch
 
 from tests.backward_kernels import ON_A_GPU, running
 from tests.gpu_checks import assert_same
-from tests.ops.backward_forms import FORM, FORMS
+from tests.ops.backward_forms import FORM, FORMS, backward_ops
+from tests.ops.probes import Calls
 from tests.ops.row_ops import DTYPES, EXACT, LAYOUTS, random_tensor
 
 each_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: form.op.name)
@@ -198,3 +199,10 @@ def test_the_bindings_refuse_what_would_leave_their_memory(k, kernel_device):
         with pytest.raises((ValueError, RuntimeError), match=message):
             call()
     assert FORM["silu"].check(k, [x]) == ["silu"]
+
+
+def test_the_probes_of_selftest_pass_on_the_kernels(k, kernel_device):
+    for probe in k.probing.gradients.PROBES:
+        with Calls() as calls:
+            k.probing.trial.Trial(probe, torch.empty(0, device=kernel_device).device).run()
+        assert backward_ops(calls)
