@@ -2,6 +2,7 @@
 #include <torch/csrc/stable/library.h>
 
 #include "bindings/attention.h"
+#include "bindings/backward.h"
 #include "bindings/channels.h"
 #include "bindings/decode.h"
 #include "bindings/gemm.h"
@@ -35,6 +36,26 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
       "eps, "
       "bool interleaved) -> (Tensor, Tensor)");
   ops.def("rope_3d(Tensor x, SymInt height, SymInt width, SymInt[] axis_dims, float theta) -> Tensor");
+
+  ops.def(
+      "norm_backward(Tensor grad, Tensor? grad_sum, Tensor x, Tensor? weight, Tensor? bias, float eps, "
+      "bool centered, int wanted) -> (Tensor, Tensor, Tensor)");
+  ops.def(
+      "adaln_backward(Tensor grad, Tensor? grad_sum, Tensor x, Tensor? update, Tensor? gate, "
+      "Tensor? gate_table, Tensor scale, Tensor? scale_table, Tensor shift, Tensor? shift_table, "
+      "Tensor? weight, float eps, bool centered, int wanted) "
+      "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  ops.def(
+      "gated_add_backward(Tensor grad, Tensor? update, Tensor gate, Tensor gate_table, int wanted) "
+      "-> (Tensor, Tensor, Tensor)");
+  ops.def("gelu_backward(Tensor grad, Tensor x, bool tanh) -> Tensor");
+  ops.def("geglu_backward(Tensor grad, Tensor x, bool tanh) -> Tensor");
+  ops.def("silu_backward(Tensor grad, Tensor x) -> Tensor");
+  ops.def("swiglu_backward(Tensor grad, Tensor gate, Tensor up) -> (Tensor, Tensor)");
+  ops.def("rope_backward(Tensor grad, Tensor cos, Tensor sin, bool interleaved) -> Tensor");
+  ops.def(
+      "rope_qk_backward(Tensor grad_q, Tensor grad_k, Tensor cos, Tensor sin, bool interleaved) "
+      "-> (Tensor, Tensor)");
 
   ops.def(
       "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths, float scale, bool causal, "
@@ -124,6 +145,15 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("rope_qk", TORCH_BOX(&bindings::rope_qk));
   ops.impl("norm_rope_qk", TORCH_BOX(&bindings::norm_rope_qk));
   ops.impl("rope_3d", TORCH_BOX(&bindings::rope_3d));
+  ops.impl("norm_backward", TORCH_BOX(&bindings::norm_backward));
+  ops.impl("adaln_backward", TORCH_BOX(&bindings::adaln_backward));
+  ops.impl("gated_add_backward", TORCH_BOX(&bindings::gated_add_backward));
+  ops.impl("gelu_backward", TORCH_BOX(&bindings::gelu_backward));
+  ops.impl("geglu_backward", TORCH_BOX(&bindings::geglu_backward));
+  ops.impl("silu_backward", TORCH_BOX(&bindings::silu_backward));
+  ops.impl("swiglu_backward", TORCH_BOX(&bindings::swiglu_backward));
+  ops.impl("rope_backward", TORCH_BOX(&bindings::rope_backward));
+  ops.impl("rope_qk_backward", TORCH_BOX(&bindings::rope_qk_backward));
   ops.impl("attention", TORCH_BOX(&bindings::attention));
   ops.impl("linear", TORCH_BOX(&bindings::linear));
   ops.impl("linear_qkv", TORCH_BOX(&bindings::linear_qkv));

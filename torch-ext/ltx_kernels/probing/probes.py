@@ -13,7 +13,7 @@ from ..ops.attention import attention
 from ..ops.linear import linear
 from ..ops.paths import HOPPER
 from ..reference.linear import SILU
-from . import stock
+from . import gradients, stock
 from .stock import EPS
 from .trial import Draw, Probe
 
@@ -167,6 +167,7 @@ PROBES = (
         lambda *operands: channels.group_norm(*operands, 32, EPS, True),
         stock.group_norm,
     ),
+    *gradients.PROBES,
     Probe(
         name="RMSNorm to e4m3",
         inputs=lambda new: (new(4096, 4096), new(4096)),
