@@ -104,7 +104,7 @@ def test_one_of_two_results_is_used_and_the_inputs_get_gradients_of_their_own(k,
     )
 
 
-@pytest.mark.parametrize("name", ["rope_qk", "add_rmsnorm", "add_adaln-gated-sample", "gated_add"])
+@pytest.mark.parametrize("name", ["rope_qk", "add_adaln-gated-sample", "gated_add"])
 def test_activations_that_no_gradient_needs_are_not_kept(k, device, name):
     inputs = FORM[name].op.inputs((2, 3, 16), torch.float32, device)
     inputs[:2] = [each.requires_grad_() * 2 for each in inputs[:2]]
@@ -115,12 +115,15 @@ def test_activations_that_no_gradient_needs_are_not_kept(k, device, name):
     assert [each() for each in storages] == [None, None]
 
 
-def test_a_sum_that_was_changed_in_place_is_an_error_and_not_a_wrong_gradient(k, device):
+def test_the_sum_may_be_changed_in_place(k, device):
     x = torch.randn(2, 16, device=device, requires_grad=True)
-    normed, total = k.add_rmsnorm(x, x)
+    normed, total = k.add_rmsnorm(x, x, eps=1e-5)
     total += 1
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        normed.sum().backward()
+    ours, exact = (
+        torch.autograd.grad((first.sin() + second.square()).sum(), x)
+        for first, second in ((normed, total), (EXACT.rms(2 * x), 2 * x + 1))
+    )
+    torch.testing.assert_close(ours, exact)
 
 
 @each_form

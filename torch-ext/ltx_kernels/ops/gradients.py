@@ -87,14 +87,16 @@ def _norm(
 def add_rmsnorm(
     outputs: tuple[Tensor, Tensor], x: Tensor, residual: Tensor, weight: Tensor | None, eps: float
 ) -> Backward | None:
-    """Keeps the sum: that is one tensor to read, not two."""
+    """Keeps the inputs, not their sum: callers may go on adding to that in place."""
     if residual.shape != x.shape or not _fits_norm(x, beside=(weight,)):
         return None
-    return Backward(_add_rmsnorm_backward, (outputs[1], weight, None, eps, False, _wanted(weight)))
+    return Backward(_add_rmsnorm_backward, (x, residual, weight, None, eps, False, _wanted(weight)))
 
 
-def _add_rmsnorm_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    grad_sum, grad_weight, _ = backward.norm(*arguments)
+def _add_rmsnorm_backward(
+    grad: Tensor, grad_sum: Tensor, x: Tensor, residual: Tensor, *others: Any
+) -> tuple[Tensor, ...]:
+    grad_sum, grad_weight, _ = backward.norm(grad, grad_sum, x + residual, *others)
     return grad_sum, grad_sum, grad_weight
 
 
