@@ -1,5 +1,6 @@
 // Runs a grid on one host thread, with a fiber for each CUDA thread. A warp runs as far as it can before the
-// next one starts, and so does a lane, so a missing barrier shows in one of the two orders.
+// next one starts, and so do a lane and a block of a cluster, so a missing barrier shows in one of the two
+// orders.
 #include <ucontext.h>
 
 #include <cstdio>
@@ -13,8 +14,17 @@ constexpr int kLanes = 32;
 constexpr int kMaxThreads = 1024;
 constexpr int kStackBytes = 256 << 10;
 constexpr int kMaxSharedBytes = 227 << 10;
+constexpr int kMaxClusterBlocks = 8;
+constexpr int kRankShift = 24;  // in a shared address
 
-enum class State { kReady, kInWarp, kInBlock, kDone };
+enum class State { kReady, kInWarp, kInBlock, kInCluster, kWaiting, kDone };
+
+struct Copy {
+  void* to;
+  const void* from;
+  size_t bytes;
+  int group;
+};
 
 struct Fiber {
   void* resume[5];
@@ -22,16 +32,31 @@ struct Fiber {
   State state = State::kDone;
   unsigned mask = 0;
   Offer offer;
+  const std::function<bool()>* condition = nullptr;
+  std::vector<Copy> copies;
+  int open_group = 0;
 };
 
-Fiber fibers[kMaxThreads];
+struct Block {
+  Fiber fibers[kMaxThreads];
+  alignas(128) char shared_memory[kMaxSharedBytes];
+  bool finished = true;
+};
+
+Block cluster[kMaxClusterBlocks];
+int cluster_blocks, rank, threads;
+size_t shared_bytes;
+Fiber* fibers;  // of the running block
 Offer exchanged[kLanes];
-alignas(128) char shared_memory[kMaxSharedBytes];
 void* scheduler[5];
 const std::function<void()>* running_kernel;
 int current;
 bool reversed;
 int arch = 90, multiprocessors = 4;
+
+void require(bool condition, const char* problem) {
+  if (!condition) fprintf(stderr, "block %u, thread %d: %s\n", blockIdx.x, current, problem), abort();
+}
 
 // These are swapcontext without its system call.
 [[gnu::noinline]] void jump(void** to) {
@@ -50,6 +75,7 @@ void pause(State state) {
 void fiber_main() {
   for (;;) {
     (*running_kernel)();
+    fibers[current].copies.clear();
     pause(State::kDone);
   }
 }
@@ -95,18 +121,57 @@ void run_warp(int first) {
   }));
 }
 
-void run_block(int threads, size_t shared_bytes) {
-  memset(shared_memory, 0xff, shared_bytes);
-  for (int thread = 0; thread < threads; ++thread) fibers[thread].state = State::kReady;
+// Whether there are threads in this state, and all the others are done.
+bool all_reached(const Block& block, State state) {
+  const auto count = [&](State which) {
+    return std::count_if(block.fibers, block.fibers + threads, [&](auto& each) { return each.state == which; });
+  };
+  return count(state) > 0 && count(state) + count(State::kDone) == threads;
+}
+
+void wake(Block& block) {
+  for (int thread = 0; thread < threads; ++thread) {
+    if (block.fibers[thread].state != State::kDone) block.fibers[thread].state = State::kReady;
+  }
+}
+
+// Returns whether anything ran.
+bool run_block() {
+  Block& block = cluster[rank];
+  fibers = block.fibers;
   const int warps = (threads + kLanes - 1) / kLanes;
-  for (bool alive = true; alive;) {
+  for (bool ran = false;; ran = true) {
+    if (all_reached(block, State::kInBlock)) wake(block);
+    bool any_ready = false;
+    for (Fiber* fiber = fibers; fiber < fibers + threads; ++fiber) {
+      if (fiber->state == State::kWaiting && (*fiber->condition)()) fiber->state = State::kReady;
+      any_ready |= fiber->state == State::kReady;
+    }
+    block.finished = std::all_of(fibers, fibers + threads, [](auto& each) { return each.state == State::kDone; });
+    if (!any_ready) return ran;
     for (int i = 0; i < warps; ++i) run_warp(nth(i, warps) * kLanes);
-    alive = false;
-    for (int thread = 0; thread < threads; ++thread) {
-      State& state = fibers[thread].state;
-      if (state == State::kInWarp)
-        fprintf(stderr, "thread %d waits for its warp for ever\n", thread), abort();
-      if (state == State::kInBlock) state = State::kReady, alive = true;
+  }
+}
+
+void run_cluster(unsigned first_block) {
+  Block* const end = cluster + cluster_blocks;
+  for (Block* block = cluster; block < end; ++block) {
+    memset(block->shared_memory, 0xff, shared_bytes);
+    for (int thread = 0; thread < threads; ++thread) block->fibers[thread].state = State::kReady;
+    block->finished = false;
+  }
+  while (!std::all_of(cluster, end, [](auto& block) { return block.finished; })) {
+    bool ran = false;
+    for (int i = 0; i < cluster_blocks; ++i) {
+      rank = nth(i, cluster_blocks);
+      const unsigned block = first_block + rank;
+      blockIdx = {block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y};
+      ran |= run_block();
+    }
+    if (std::all_of(cluster, end, [](auto& block) { return all_reached(block, State::kInCluster); })) {
+      std::for_each(cluster, end, wake);
+    } else {
+      require(ran, "threads wait for ever");
     }
   }
 }
@@ -115,23 +180,62 @@ void run_block(int threads, size_t shared_bytes) {
 
 cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
   gridDim = config.gridDim, blockDim = config.blockDim;
-  const int threads = blockDim.x * blockDim.y * blockDim.z;
+  threads = blockDim.x * blockDim.y * blockDim.z;
+  shared_bytes = config.dynamicSmemBytes;
+  cluster_blocks = 1;
+  for (const cudaLaunchAttribute* each = config.attrs; each < config.attrs + config.numAttrs; ++each) {
+    if (each->id == cudaLaunchAttributeClusterDimension) cluster_blocks = each->val.clusterDim.x;
+  }
   const int blocks = gridDim.x * gridDim.y * gridDim.z;
   if (threads < 1 || threads > kMaxThreads || blocks < 1 || std::max(gridDim.y, gridDim.z) > 65535 ||
-      config.dynamicSmemBytes > kMaxSharedBytes) {
+      shared_bytes > kMaxSharedBytes || cluster_blocks > (arch >= 90 ? kMaxClusterBlocks : 1) ||
+      gridDim.x % cluster_blocks) {
     return cudaErrorInvalidConfiguration;
   }
   running_kernel = &kernel;
-  for (int i = 0; i < blocks; ++i) {
-    const unsigned block = nth(i, blocks);
-    blockIdx = {block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y};
-    run_block(threads, config.dynamicSmemBytes);
-  }
+  const int clusters = blocks / cluster_blocks;
+  for (int i = 0; i < clusters; ++i) run_cluster(nth(i, clusters) * cluster_blocks);
   return cudaSuccess;
 }
 
 void* dynamic_shared() {
-  return shared_memory;
+  return cluster[rank].shared_memory;
+}
+
+uint32_t shared_address(const void* pointer) {
+  const size_t offset = static_cast<const char*>(pointer) - cluster[rank].shared_memory;
+  require(offset < shared_bytes, "no address in dynamic shared memory");
+  return in_block(offset, rank);
+}
+
+uint32_t in_block(uint32_t address, int block) {
+  return address % (1 << kRankShift) | block << kRankShift;
+}
+
+void* shared_pointer(uint32_t address, size_t bytes) {
+  const uint32_t block = address >> kRankShift, offset = address % (1 << kRankShift);
+  require(block < cluster_blocks && !cluster[block].finished, "an address in a block that is not running");
+  require(offset + bytes <= shared_bytes && offset % bytes == 0, "a shared address out of bounds or misaligned");
+  return cluster[block].shared_memory + offset;
+}
+
+void start_copy(uint32_t to, const void* from, size_t bytes) {
+  require(reinterpret_cast<uintptr_t>(from) % bytes == 0, "a copy from a misaligned address");
+  Fiber& fiber = fibers[current];
+  fiber.copies.push_back({memset(shared_pointer(to, bytes), 0xff, bytes), from, bytes, fiber.open_group});
+}
+
+void commit_copies() {
+  ++fibers[current].open_group;
+}
+
+void finish_copies(int pending_groups) {
+  Fiber& fiber = fibers[current];
+  auto copy = fiber.copies.begin();
+  for (; copy != fiber.copies.end() && copy->group < fiber.open_group - pending_groups; ++copy) {
+    copy->from ? memcpy(copy->to, copy->from, copy->bytes) : memset(copy->to, 0, copy->bytes);
+  }
+  fiber.copies.erase(fiber.copies.begin(), copy);
 }
 
 int lane() {
@@ -140,6 +244,15 @@ int lane() {
 
 void sync_block() {
   pause(State::kInBlock);
+}
+
+void sync_cluster() {
+  pause(State::kInCluster);
+}
+
+void wait_until(const std::function<bool()>& condition) {
+  fibers[current].condition = &condition;
+  while (!condition()) pause(State::kWaiting);
 }
 
 const Offer* exchange(unsigned mask, const void* data, size_t bytes) {

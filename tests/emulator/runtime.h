@@ -14,7 +14,7 @@
 #undef __shared__
 #undef __grid_constant__
 #undef __launch_bounds__
-#define __shared__ static  // blocks run one at a time
+#define __shared__ static  // blocks run one at a time, except in a cluster
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define cudaLaunchKernelEx emulator::launch
@@ -34,6 +34,17 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void(
 void* dynamic_shared();
 int lane();
 void sync_block();
+void sync_cluster();
+// For what another warp or block has to bring about. If none does, the process ends.
+void wait_until(const std::function<bool()>& condition);
+// Addresses of dynamic shared memory, in any block of the cluster. A bad one ends the process.
+uint32_t shared_address(const void* pointer);
+uint32_t in_block(uint32_t address, int rank);
+void* shared_pointer(uint32_t address, size_t bytes);
+// The destination is NaNs until this thread finishes its copies. A null `from` gives zeros.
+void start_copy(uint32_t to, const void* from, size_t bytes);
+void commit_copies();
+void finish_copies(int pending_groups);
 // Waits for the lanes in `mask`. Their offers can be read until the caller next waits.
 const Offer* exchange(unsigned mask, const void* data, size_t bytes);
 

@@ -1,0 +1,109 @@
+// A team of the blocks of a cluster, which the hardware runs together.
+//
+// In each exchange every block sends to every block, itself too, and waits for a known number of bytes.
+// Exchanges alternate between two barriers. Nothing of exchange n + 2 can overtake n: its sender has had
+// n + 1 from the receiver, which sent that only after it had waited for n.
+#pragma once
+
+#include "ptx/cluster.cuh"
+#include "ptx/mbarrier.cuh"
+#include "ptx/remote.cuh"
+#include "qr/team.cuh"
+
+namespace ltx::qr {
+
+class ClusterTeam : public BlockTeam {
+ public:
+  __device__ __forceinline__ explicit ClusterTeam(int blocks) : blocks_(blocks), rank_(blockIdx.x % blocks) {
+    if (threadIdx.x < 2) {
+      ptx::init_barrier(ptx::shared_address(&inbox().barriers[threadIdx.x]), 1);
+      ptx::publish_barriers();
+    }
+    __syncthreads();
+    ptx::sync_cluster();
+  }
+
+  // clang-format off
+  __device__ __forceinline__ static float* squares() { return reinterpret_cast<float*>(&inbox() + 1); }
+  __device__ __forceinline__ int blocks() const { return blocks_; }
+  __device__ __forceinline__ int rank() const { return rank_; }
+  // No block leaves while what it sent is on its way.
+  __device__ __forceinline__ void finish() const { ptx::sync_cluster(); }
+  // clang-format on
+
+  // Exactly one block has the pivot row.
+  template <class Join>
+  __device__ __forceinline__ Column join_columns(const float (&values)[4], bool has_pivot_row) {
+    const Column own = BlockTeam::join_columns<Join>(values, has_pivot_row);
+    auto& partials = inbox().column_partials[exchange_ % 2];
+    float& pivot = inbox().pivot_row[exchange_ % 2][lane()];
+#pragma unroll
+    for (int round = 0; round < kMaxClusterBlocks / kWarps; ++round) {
+      const int to = round * kWarps + warp();
+      if (to < blocks_) send(to, partials[rank_][lane()], own.total);
+      if (to < blocks_ && has_pivot_row) send(to, pivot, own.pivot);
+    }
+    receive((blocks_ + 1) * kWidth * sizeof(float));
+
+    float totals[kMaxClusterBlocks];
+#pragma unroll
+    for (int from = 0; from < kMaxClusterBlocks; ++from) {
+      totals[from] = from < blocks_ ? partials[from][lane()] : 0.0f;
+    }
+#pragma unroll
+    for (int from = kMaxClusterBlocks - 1; from > 0; --from) {
+      float& parent = totals[from & (from - 1)];
+      parent = Join{}(parent, totals[from]);
+    }
+    return {totals[0], pivot};
+  }
+
+  // Block r adds up the chunks r, r + blocks and so on, and hands the sums to all.
+  __device__ __forceinline__ float* sum_blocks(const Share& share) {
+    constexpr unsigned kCount = kSquare / 4;
+    const unsigned blocks = blocks_, most = ceil_div(kCount, blocks), own = ceil_div(kCount - rank_, blocks);
+    float4* shares = chunks_of(inbox().shares);
+#pragma unroll
+    for (int nth = 0; nth < 2; ++nth) {
+      const unsigned index = Share::index(nth);
+      send(index % blocks, shares[rank_ * most + index / blocks], share.chunks[nth]);
+    }
+    receive(blocks * own * sizeof(float4));
+
+    if (threadIdx.x < own) {
+      float4 sum = shares[threadIdx.x];
+#pragma unroll 1
+      for (int from = 1; from < blocks_; ++from) sum = plus(sum, shares[from * most + threadIdx.x]);
+#pragma unroll 1
+      for (int to = 0; to < blocks_; ++to) send(to, chunks_of(inbox().sum)[threadIdx.x * blocks + rank_], sum);
+    }
+    receive(kCount * sizeof(float4));
+    return inbox().sum;
+  }
+
+ private:
+  __device__ __forceinline__ static ClusterMemory& inbox() {
+    return *reinterpret_cast<ClusterMemory*>(&memory() + 1);
+  }
+
+  __device__ __forceinline__ uint32_t barrier() const {
+    return ptx::shared_address(&inbox().barriers[exchange_ % 2]);
+  }
+
+  template <class T>
+  __device__ __forceinline__ void send(int rank, const T& place, T value) const {
+    ptx::send(ptx::in_block(ptx::shared_address(&place), rank), value, ptx::in_block(barrier(), rank));
+  }
+
+  __device__ __forceinline__ void receive(uint32_t bytes) {
+    if (threadIdx.x == 0) ptx::arrive_expecting(barrier(), bytes);
+    ptx::wait_for_cluster(barrier(), exchange_ / 2 % 2);
+    __syncwarp();
+    ++exchange_;
+  }
+
+  int blocks_, rank_;
+  unsigned exchange_ = 0;
+};
+
+}  // namespace ltx::qr

@@ -1,0 +1,11 @@
+#pragma once
+
+namespace ltx::ptx {
+
+inline void publish_barriers() {}
+
+inline void sync_cluster() {
+  emulator::sync_cluster();
+}
+
+}  // namespace ltx::ptx

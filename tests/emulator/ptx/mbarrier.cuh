@@ -1,0 +1,30 @@
+#pragma once
+
+namespace ltx::ptx {
+
+// A phase ends when no arrival and no byte is outstanding. Bytes may come before they are expected.
+struct Barrier {
+  int32_t bytes;
+  uint8_t arrivals, pending, parity;
+
+  static Barrier& at(uint32_t address) { return *static_cast<Barrier*>(emulator::shared_pointer(address, 8)); }
+
+  void count(int arrived, int expected_bytes) {
+    pending -= arrived, bytes += expected_bytes;
+    if (pending == 0 && bytes == 0) pending = arrivals, parity ^= 1;
+  }
+};
+
+inline void init_barrier(uint32_t barrier, uint8_t arrivals) {
+  Barrier::at(barrier) = {0, arrivals, arrivals, 0};
+}
+
+inline void arrive_expecting(uint32_t barrier, uint32_t bytes) {
+  Barrier::at(barrier).count(1, bytes);
+}
+
+inline void wait(uint32_t barrier, uint32_t parity) {
+  emulator::wait_until([&] { return Barrier::at(barrier).parity != parity; });
+}
+
+}  // namespace ltx::ptx
