@@ -15,19 +15,20 @@ __device__ __forceinline__ uint32_t in_block(uint32_t address, uint32_t rank) {
 }
 
 // Both addresses come from in_block, with one rank.
-__device__ __forceinline__ void send(uint32_t to, float value, uint32_t barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+__device__ __forceinline__ void send(uint32_t to, float2 values, uint32_t barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
                :
-               : "r"(to), "r"(__float_as_uint(value)), "r"(barrier)
+               : "r"(to), "r"(__float_as_uint(values.x)), "r"(__float_as_uint(values.y)), "r"(barrier)
                : "memory");
 }
 
 __device__ __forceinline__ void send(uint32_t to, float4 values, uint32_t barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
-               :
-               : "r"(to), "r"(__float_as_uint(values.x)), "r"(__float_as_uint(values.y)),
-                 "r"(__float_as_uint(values.z)), "r"(__float_as_uint(values.w)), "r"(barrier)
-               : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+      :
+      : "r"(to), "r"(__float_as_uint(values.x)), "r"(__float_as_uint(values.y)),
+        "r"(__float_as_uint(values.z)), "r"(__float_as_uint(values.w)), "r"(barrier)
+      : "memory");
 }
 
 // As wait(), and what other blocks have sent can then be read.

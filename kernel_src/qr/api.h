@@ -32,7 +32,6 @@ struct Matrices {
 
   // What lies right of and below an element.
   constexpr Matrices from(int row, int column) const {
-    if (row >= rows || column >= columns) return {};
     return {at(row, column), matrix_stride, row_stride, rows - row, columns - column};
   }
 };
@@ -41,7 +40,7 @@ struct Matrices {
 struct Params {
   int batch = 0;
   Matrices a;       // only read, unless it is `packed`
-  Matrices packed;  // R, and the reflectors below it
+  Matrices packed;  // R, and the reflectors below it; workspace if there is no `tau`
   Matrices tau;     // one row
   Matrices q, r;
   // Workspace, of the plan's sizes. Row j of `triangles` is the column of reflector j in its panel's T.
@@ -51,11 +50,17 @@ struct Params {
   constexpr int panels() const { return ceil_div(reflectors(), kWidth); }
 };
 
+enum class Method {
+  kSmall,      // a warp holds a matrix, and gives every output in one launch
+  kOneLaunch,  // a block takes a matrix strip by strip
+  kSteps,      // a launch for each panel; see schedule.h
+};
+
 struct Plan {
-  int arch = 0;             // whose kernels run: 75, 80 or 90
-  int tall_panels = 0;      // the first panels, which are too tall to be held on the chip
-  int tall_parts = 0;       // the blocks that share each of them
-  bool one_launch = false;  // for the other panels; or else a launch for each
+  int arch = 0;                    // whose kernels run: 75, 80 or 90
+  int tall_panels = 0;             // the first panels, which are too tall to be held on the chip
+  int tall_parts = 0;              // the blocks that share each of them
+  Method method = Method::kSmall;  // for the other panels
   int triangle_rows = 0, triangle_columns = 0, scratch_columns = 0;
   int shared_bytes = 0;  // of the largest launch
 };

@@ -19,6 +19,10 @@ class ClusterTeam : public BlockTeam {
       ptx::init_barrier(ptx::shared_address(&inbox().barriers[threadIdx.x]), 1);
       ptx::publish_barriers();
     }
+    // Absent blocks offer zeros for good.
+    for (int from = blocks; from < kMaxClusterBlocks; ++from) {
+      inbox().columns[threadIdx.x / (2 * kWidth)][from][threadIdx.x % (2 * kWidth)] = 0.0f;
+    }
     __syncthreads();
     ptx::sync_cluster();
   }
@@ -31,31 +35,28 @@ class ClusterTeam : public BlockTeam {
   __device__ __forceinline__ void finish() const { ptx::sync_cluster(); }
   // clang-format on
 
-  // Exactly one block has the pivot row.
+  // At most one block has the pivot row.
   template <class Join>
   __device__ __forceinline__ Column join_columns(const float (&values)[4], bool has_pivot_row) {
     const Column own = BlockTeam::join_columns<Join>(values, has_pivot_row);
-    auto& partials = inbox().column_partials[exchange_ % 2];
-    float& pivot = inbox().pivot_row[exchange_ % 2][lane()];
+    const float2 offer{own.total, has_pivot_row ? own.pivot : 0.0f};
+    float2* offers = reinterpret_cast<float2*>(inbox().columns[exchange_ % 2]) + lane();
 #pragma unroll
     for (int round = 0; round < kMaxClusterBlocks / kWarps; ++round) {
       const int to = round * kWarps + warp();
-      if (to < blocks_) send(to, partials[rank_][lane()], own.total);
-      if (to < blocks_ && has_pivot_row) send(to, pivot, own.pivot);
+      if (to < blocks_) send(to, offers[rank_ * kWidth], offer);
     }
-    receive((blocks_ + 1) * kWidth * sizeof(float));
+    receive(blocks_ * kWidth * sizeof(float2));
 
-    float totals[kMaxClusterBlocks];
+    float2 sums[kMaxClusterBlocks];
 #pragma unroll
-    for (int from = 0; from < kMaxClusterBlocks; ++from) {
-      totals[from] = from < blocks_ ? partials[from][lane()] : 0.0f;
-    }
+    for (int from = 0; from < kMaxClusterBlocks; ++from) sums[from] = offers[from * kWidth];
 #pragma unroll
-    for (int from = kMaxClusterBlocks - 1; from > 0; --from) {
-      float& parent = totals[from & (from - 1)];
-      parent = Join{}(parent, totals[from]);
+    for (int from = kMaxClusterBlocks - 1; from > 0; --from) {  // a binomial tree
+      float2& parent = sums[from & (from - 1)];
+      parent = {Join{}(parent.x, sums[from].x), parent.y + sums[from].y};
     }
-    return {totals[0], pivot};
+    return {sums[0].x, sums[0].y};
   }
 
   // Block r adds up the chunks r, r + blocks and so on, and hands the sums to all.
@@ -75,7 +76,8 @@ class ClusterTeam : public BlockTeam {
 #pragma unroll 1
       for (int from = 1; from < blocks_; ++from) sum = plus(sum, shares[from * most + threadIdx.x]);
 #pragma unroll 1
-      for (int to = 0; to < blocks_; ++to) send(to, chunks_of(inbox().sum)[threadIdx.x * blocks + rank_], sum);
+      for (int to = 0; to < blocks_; ++to)
+        send(to, chunks_of(inbox().sum)[threadIdx.x * blocks + rank_], sum);
     }
     receive(kCount * sizeof(float4));
     return inbox().sum;

@@ -26,7 +26,7 @@ class Sequence {
     const int done = plan_.tall_panels * kWidth;
     Params rest = p;
     rest.a = rest.packed = p.packed.from(done, done);
-    rest.tau = p.tau.from(0, done);
+    if (p.tau.data) rest.tau = p.tau.from(0, done);
     rest.triangles = p.triangles.from(done, 0);
     factor_on_chip(rest);
   }
@@ -53,7 +53,8 @@ class Sequence {
   }
 
   void factor_on_chip(const Params& p) {
-    if (plan_.one_launch) return launch_strips(p, {Job::kFactorAll, team_for(p.a.squares()), 1});
+    if (plan_.method == Method::kOneLaunch)
+      return launch_strips(p, {Job::kFactorAll, team_for(p.a.squares()), 1});
     for (Step step{0, p.panels()}; step.index <= step.panels; ++step.index) {
       const TeamShape team = team_for(p.a.squares() - step.first_square());
       launch_strips(p, {Job::kFactorStep, team, step.count(p.a.strips()), step.index});
@@ -78,6 +79,7 @@ class Sequence {
 }  // namespace
 
 Status factor(const Params& params, const Plan& plan, Stream stream) {
+  if (plan.method == Method::kSmall) return factor_small(params, stream);
   // A strip never takes more blocks than it has squares.
   const int64_t strips = int64_t{params.batch} * std::max(params.a.strips(), params.q.strips());
   if (strips > kMaxSide / std::clamp(params.a.squares(), 1, Tuning::kTallMaxParts)) {

@@ -19,7 +19,8 @@ __global__ __launch_bounds__(kFillThreads) void fill_kernel(float* to, Fill what
   constexpr uint64_t kPerBlock = kFillThreads * kElementsPerThread;
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
-  for (uint64_t first = blockIdx.x * kPerBlock + threadIdx.x; first < elements; first += gridDim.x * kPerBlock) {
+  for (uint64_t first = blockIdx.x * kPerBlock + threadIdx.x; first < elements;
+       first += gridDim.x * kPerBlock) {
     float values[kElementsPerThread];
 #pragma unroll
     for (int i = 0; i < kElementsPerThread; ++i) {

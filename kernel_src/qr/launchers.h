@@ -31,6 +31,8 @@ using TallLauncher = Status(const Params& params, const TallUpdate& work, Stream
 __attribute__((weak)) StripLauncher launch_strips_sm75, launch_strips_sm80, launch_strips_sm90;
 __attribute__((weak)) TallLauncher launch_tall_update_sm75, launch_tall_update_sm80;
 
+Status factor_small(const Params& params, Stream stream);
+
 // In place, in `packed`.
 Status factor_tall_panel(const Params& params, int panel, int parts, Stream stream);
 

@@ -43,8 +43,7 @@ class Panel {
     float largest[4] = {}, factors[4];
 #pragma unroll
     for (int i = 0; i < 4 * kRows; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(a_[i / 4][i % 4]));
-    if (row_ == 0) team_.offer_pivot_row(largest);  // unused, but every exchange has one
-    const ColumnScale scale(team_.template join_columns<Larger>(largest, on_diagonal_).total);
+    const ColumnScale scale(team_.template join_columns<Larger>(largest, false).total);
     gather(factors, scale.factor);
 #pragma unroll
     for (int i = 0; i < 4 * kRows; ++i) a_[i / 4][i % 4] *= factors[i % 4];
@@ -113,14 +112,19 @@ __device__ __forceinline__ void write_triangle(const Matrices& to, float (&terms
       if (earlier < j) sum = fmaf(row[earlier], four[earlier % 4], sum);
     }
     row[j] = lane() == j ? four[j % 4] : sum;
-    if (j < to.rows && lane() < to.columns) *to.at(j, lane()) = row[j];
+  }
+  const int count = lane() < to.columns ? to.rows : 0;
+  float* address = to.at(0, lane());
+#pragma unroll
+  for (int j = 0; j < kWidth; ++j, address += to.row_stride) {
+    if (j < count) *address = row[j];
   }
 }
 
 // Factors `count` slots of the stage from `first` on, with the shortest code that holds them.
 template <int kSlots, class Team>
-__device__ __forceinline__ float factor_staged(const Stage& stage, int first, int count, Team& team, int depth,
-                                               int reflectors) {
+__device__ __forceinline__ float factor_staged(const Stage& stage, int first, int count, Team& team,
+                                               int depth, int reflectors) {
   if constexpr (kSlots > 2) {
     if (count <= kSlots / 2) return factor_staged<kSlots / 2>(stage, first, count, team, depth, reflectors);
   }

@@ -2,6 +2,7 @@
 // stage, and a thread has rows 8t to 8t + 7 of its chunk of V^T C.
 #pragma once
 
+#include "ptx/opaque.cuh"
 #include "ptx/tf32.cuh"
 #include "qr/team.cuh"
 
@@ -15,6 +16,14 @@ struct Split {
   __device__ __forceinline__ void set(int index, float value) {
     high[index] = (__float_as_uint(value) + 0x1000) & 0xffffe000;
     low[index] = __float_as_uint(value - __uint_as_float(high[index]));
+  }
+
+  // For one that has many uses.
+  __device__ __forceinline__ Split kept() const {
+    Split copy;
+#pragma unroll
+    for (int i = 0; i < N; ++i) copy.high[i] = ptx::opaque(high[i]), copy.low[i] = ptx::opaque(low[i]);
+    return copy;
   }
 };
 
@@ -41,15 +50,16 @@ struct TensorProducts {
     return a;
   }
 
-  __device__ __forceinline__ static void project(float (&sums)[8][4], const Values& c, const Stage& v, int begin,
-                                                 int end) {
+  __device__ __forceinline__ static void project(float (&sums)[8][4], const Values& c, const Stage& v,
+                                                 int begin, int end) {
 #pragma unroll
     for (int first = 0; first < Config::kSlots; first += kGroup) {
       if (first < begin || first >= end) continue;
       float d[2][4][4] = {};
 #pragma unroll
       for (int slot = first; slot < first + kGroup; ++slot) {
-        const Split<4> a[2] = {operand(c[2 * slot], c[2 * slot + 1], 0), operand(c[2 * slot], c[2 * slot + 1], 1)};
+        const Split<4> a[2] = {operand(c[2 * slot], c[2 * slot + 1], 0),
+                               operand(c[2 * slot], c[2 * slot + 1], 1)};
         float even[4], odd[4];
         unpack(even, v.chunk(slot, 2 * own_pair(), own_chunk()));
         unpack(odd, v.chunk(slot, 2 * own_pair() + 1, own_chunk()));
@@ -78,8 +88,8 @@ struct TensorProducts {
       for (int row = 0; row < 4; ++row) {
         unpack(y[row], weights[square_index(8 * own_pair() + 4 * part + row, own_chunk())]);
       }
-      const Split<4> a[2][2] = {{operand(y[0], y[1], 0), operand(y[0], y[1], 1)},
-                                {operand(y[2], y[3], 0), operand(y[2], y[3], 1)}};
+      const Split<4> a[2][2] = {{operand(y[0], y[1], 0).kept(), operand(y[0], y[1], 1).kept()},
+                                {operand(y[2], y[3], 0).kept(), operand(y[2], y[3], 1).kept()}};
 #pragma unroll
       for (int first = 0; first < Config::kSlots; first += kGroup) {
         if (first < begin || first >= end) continue;
@@ -108,8 +118,8 @@ template <class Config>
 struct PlainProducts {
   using Values = float[2 * Config::kSlots][4];
 
-  __device__ __forceinline__ static void project(float (&sums)[8][4], const Values& c, const Stage& v, int begin,
-                                                 int end) {
+  __device__ __forceinline__ static void project(float (&sums)[8][4], const Values& c, const Stage& v,
+                                                 int begin, int end) {
 #pragma unroll 1
     for (int pair = 0; pair < 4; ++pair) {
 #pragma unroll
@@ -117,7 +127,8 @@ struct PlainProducts {
         if (row / 2 < begin || row / 2 >= end) continue;
         float values[4], reflectors[2][4];
 #pragma unroll
-        for (int column = 0; column < 4; ++column) values[column] = __shfl_sync(kFullWarp, c[row][column], pair, 4);
+        for (int column = 0; column < 4; ++column)
+          values[column] = __shfl_sync(kFullWarp, c[row][column], pair, 4);
         unpack(reflectors[0], v.chunk(row / 2, 2 * pair + row % 2, 2 * own_pair()));
         unpack(reflectors[1], v.chunk(row / 2, 2 * pair + row % 2, 2 * own_pair() + 1));
 #pragma unroll

@@ -29,7 +29,9 @@ struct Reflector {
 __device__ __forceinline__ Reflector make_reflector(float alpha, float tail) {
   constexpr float kNegligible = 0x1p-90f;
   // With the range known, a Newton step does for the branches of sqrtf and of division.
-  const auto refined = [](float estimate, float of) { return fmaf(fmaf(-of, estimate, 1.0f), estimate, estimate); };
+  const auto refined = [](float estimate, float of) {
+    return fmaf(fmaf(-of, estimate, 1.0f), estimate, estimate);
+  };
   const float square = fmaf(alpha, alpha, tail), inverse = rsqrtf(square), rough = square * inverse;
   const float norm = fmaf(fmaf(-rough, rough, square), 0.5f * inverse, rough);
   const float beta = -copysignf(norm, alpha), head = alpha - beta;

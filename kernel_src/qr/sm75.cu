@@ -5,7 +5,7 @@
 namespace ltx::qr {
 
 Status launch_strips_sm75(const Params& params, const StripLaunch& work, Stream stream) {
-  return launch_strips<75, Tuning::kTinySlots, Tuning::kSmallSlots, Tuning::kMediumSlots>(params, work, stream);
+  return launch_strips<75, Tuning::kSmallSlots, Tuning::kMediumSlots>(params, work, stream);
 }
 
 Status launch_tall_update_sm75(const Params& params, const TallUpdate& work, Stream stream) {

@@ -5,7 +5,8 @@
 namespace ltx::qr {
 
 Status launch_strips_sm80(const Params& params, const StripLaunch& work, Stream stream) {
-  return launch_strips<80, Tuning::kTinySlots, Tuning::kSmallSlots, Tuning::kMediumSlots, Tuning::kLargeSlots>(params, work, stream);
+  return launch_strips<80, Tuning::kSmallSlots, Tuning::kMediumSlots, Tuning::kLargeSlots>(params, work,
+                                                                                           stream);
 }
 
 Status launch_tall_update_sm80(const Params& params, const TallUpdate& work, Stream stream) {

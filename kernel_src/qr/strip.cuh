@@ -49,11 +49,13 @@ struct Rows {
 // A warp's rows in shared memory, on their way to or from registers. No other warp touches them.
 class Stage {
  public:
+  static constexpr int kSlotChunks = kWarpRows * kChunks;
+
   __device__ __forceinline__ Stage(float* squares, int slots)
-      : chunks_(chunks_of(squares) + warp() * slots * kWarpRows * kChunks) {}
+      : chunks_(chunks_of(squares) + warp() * slots * kSlotChunks) {}
 
   __device__ __forceinline__ float4& chunk(int slot, int row, int index) const {
-    return chunks_[slot * kWarpRows * kChunks + (row * kChunks + (index ^ row))];
+    return chunks_[slot * kSlotChunks + (row * kChunks + (index ^ row))];
   }
 
   // With zeros outside the matrix.
@@ -158,23 +160,28 @@ struct Tile {
 
   // From `count` slots of the stage, starting at `first`. The rest is zero.
   __device__ __forceinline__ void load(const Stage& stage, int first, int count) {
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      unpack(values[row], row / 2 < count ? staged(stage, first, row) : float4{});
-    }
+    visit(stage, first, count, [](float (&row)[4], const float4* staged, bool inside) {
+      unpack(row, inside ? *staged : float4{});
+    });
   }
 
-  __device__ __forceinline__ void store(const Stage& stage, int first, int count) const {
+  __device__ __forceinline__ void store(const Stage& stage, int first, int count) {
     __syncwarp();
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      if (row / 2 < count) staged(stage, first, row) = pack(values[row]);
-    }
+    visit(stage, first, count, [](const float (&row)[4], float4* staged, bool inside) {
+      if (inside) *staged = pack(row);
+    });
   }
 
  private:
-  __device__ __forceinline__ static float4& staged(const Stage& stage, int first, int row) {
-    return stage.chunk(first + row / 2, 2 * own_pair() + row % 2, own_chunk());
+  template <class Body>
+  __device__ __forceinline__ void visit(const Stage& stage, int first, int count, Body body) {
+    float4* even = &stage.chunk(first, 2 * own_pair(), own_chunk());
+    float4* odd = &stage.chunk(first, 2 * own_pair() + 1, own_chunk());
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      body(values[2 * slot], even + slot * Stage::kSlotChunks, slot < count);
+      body(values[2 * slot + 1], odd + slot * Stage::kSlotChunks, slot < count);
+    }
   }
 };
 

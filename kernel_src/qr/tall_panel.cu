@@ -25,7 +25,8 @@ __device__ __forceinline__ float join_warps(float value, float (&partials)[kTall
 }
 
 template <class Join>
-__device__ __forceinline__ float join_parts(const float* sums, int parts, float (&partials)[kTallWarps][kWidth]) {
+__device__ __forceinline__ float join_parts(const float* sums, int parts,
+                                            float (&partials)[kTallWarps][kWidth]) {
   float total = 0.0f;
 #pragma unroll 8
   for (int part = threadIdx.y; part < parts; part += kTallWarps) total = Join{}(total, sums[part * kWidth]);
@@ -69,7 +70,8 @@ __global__ __launch_bounds__(kTallWarps* kWidth) void tall_panel_kernel(const Pa
     h = make_reflector(__shfl_sync(kFullWarp, pivot, j), __shfl_sync(kFullWarp, total, j));
     weight = -h.tau * fmaf(h.scale, total, pivot);
     if (leads && lane == 0 && p.tau.data) *p.tau[matrix].at(0, corner + j) = h.tau;
-    if (leads && corner < p.triangles.rows) extend_triangle(p.triangles[matrix].from(corner, 0), j, weight, h.tau);
+    if (leads && corner < p.triangles.rows)
+      extend_triangle(p.triangles[matrix].from(corner, 0), j, weight, h.tau);
   }
   const ColumnScale scale(magnitude);
 

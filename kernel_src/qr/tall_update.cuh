@@ -46,7 +46,8 @@ __global__ __launch_bounds__(kThreads, 2) void tall_update_kernel(const Params p
     for_each_piece([&](auto& tile, const auto& v, const Rows&) { v.project(sums, tile); });
     share = team.sum_warps(sums);
   }
-  if (passes == Passes::kFirst) return share.store(p.scratch[matrix].at(0, (nth * work.parts + part) * kSquare));
+  if (passes == Passes::kFirst)
+    return share.store(p.scratch[matrix].at(0, (nth * work.parts + part) * kSquare));
 
   make_weights(team.sum_blocks(share));
   for_each_piece([&](auto& tile, const auto& v, const Rows& rows) {
@@ -60,8 +61,11 @@ template <int kArch>
 Status launch_tall_update(const Params& p, const TallUpdate& work, Stream stream) {
   using Sizes = Config<kArch, Tuning::kMediumSlots>;
   const int strips = work.target.strips() - work.first_strip;
-  const LaunchShape shape{dim3(p.batch * strips * work.parts), dim3(kThreads), shared_bytes(Sizes::kSlots, false)};
-  const auto run = [&](Passes passes) { return launch<tall_update_kernel<Sizes>>(shape, stream, p, work, passes); };
+  const LaunchShape shape{dim3(p.batch * strips * work.parts), dim3(kThreads),
+                          shared_bytes(Sizes::kSlots, false)};
+  const auto run = [&](Passes passes) {
+    return launch<tall_update_kernel<Sizes>>(shape, stream, p, work, passes);
+  };
   if (work.parts == 1) return run(Passes::kBoth);
   Status status = run(Passes::kFirst);
   return status.ok() ? run(Passes::kSecond) : status;

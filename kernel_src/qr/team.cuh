@@ -69,8 +69,9 @@ class BlockTeam {
     auto& partials = memory().column_partials[buffer];
     partials[warp()][lane()] = halve(even, odd, 1);
     __syncthreads();
-    return {join(join(partials[0][lane()], partials[1][lane()]), join(partials[2][lane()], partials[3][lane()])),
-            memory().pivot_row[buffer][lane()]};
+    return {
+        join(join(partials[0][lane()], partials[1][lane()]), join(partials[2][lane()], partials[3][lane()])),
+        memory().pivot_row[buffer][lane()]};
   }
 
   // The sum of every warp's V^T C.

@@ -14,7 +14,7 @@ struct Tuning {
   // A block factors a whole matrix if that has at most this many strips, or there are this many for each SM.
   static constexpr int kOneLaunchStrips = 4, kOneLaunchMatrices = 2;
   // The squares that a block can hold in registers. Sixteen take half of an SM's.
-  static constexpr int kTinySlots = 1, kSmallSlots = 4, kMediumSlots = 8, kLargeSlots = 16;
+  static constexpr int kSmallSlots = 4, kMediumSlots = 8, kLargeSlots = 16;
   // The squares whose products are interleaved, and skipped only together.
   static constexpr int kGroup = 2;
   static constexpr int kTallRowsPerPart = 128, kTallMaxParts = 128, kTallBlocksPerMultiprocessor = 4;
@@ -28,18 +28,17 @@ constexpr int kMaxClusterBlocks = 8;
 template <int kArchOf, int kSlotsOf>
 struct Config {
   static constexpr int kArch = kArchOf, kSlots = kSlotsOf;
-  // The smallest matrices have the tightest error bounds, and no time to gain.
-  static constexpr bool kTensorCores = kArch >= 80 && kSlots > 1;
+  static constexpr bool kTensorCores = kArch >= 80;
   static constexpr bool kCluster = kArch >= 90;
   static constexpr int kGroup = kTensorCores ? Tuning::kGroup : 1;
-  static constexpr int kMinBlocks = kSlots > 8 ? 2 : kSlots > 4 ? 3 : 4;
+  static constexpr int kMinBlocks = kSlots > Tuning::kSmallSlots ? 2 : 3;  // on an SM; more would spill
   static_assert(kSlots % kGroup == 0);
 };
 
 // The dynamic shared memory is these in order: the second in clusters only, then a square for each slot.
 struct alignas(16) BlockMemory {
-  float partials[kWarps][kSquare];    // of V^T C
-  float weights[kSquare];             // T^T V^T C
+  float partials[kWarps][kSquare];     // of V^T C
+  float weights[kSquare];              // T^T V^T C
   float triangle[kWidth][kWidth + 4];  // T in an update, and what it is made from in a factorisation
   float column_partials[2][kWarps][kWidth];
   float pivot_row[2][kWidth];
@@ -48,8 +47,7 @@ struct alignas(16) BlockMemory {
 struct alignas(16) ClusterMemory {
   float shares[kSquare + 4 * kMaxClusterBlocks];  // every block's part of the sums that this one adds
   float sum[kSquare];
-  float column_partials[2][kMaxClusterBlocks][kWidth];
-  float pivot_row[2][kWidth];
+  float columns[2][kMaxClusterBlocks][2 * kWidth];  // each block's sum and pivot, in pairs
   uint64_t barriers[2];
 };
 
@@ -71,7 +69,7 @@ constexpr int max_squares(int arch) {
 }
 
 constexpr TeamShape team_for(int squares) {
-  for (int slots : {Tuning::kTinySlots, Tuning::kSmallSlots, Tuning::kMediumSlots}) {
+  for (int slots : {Tuning::kSmallSlots, Tuning::kMediumSlots}) {
     if (squares <= slots) return {slots, 1};
   }
   return {Tuning::kLargeSlots, ceil_div(squares, Tuning::kLargeSlots)};

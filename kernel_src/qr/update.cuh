@@ -44,7 +44,8 @@ __device__ __forceinline__ void make_weights(float* products) {
 template <class Config>
 class Reflectors {
  public:
-  __device__ __forceinline__ Reflectors(const Matrices& packed, int panel, const Stage& stage, const Rows& rows)
+  __device__ __forceinline__ Reflectors(const Matrices& packed, int panel, const Stage& stage,
+                                        const Rows& rows)
       : stage_(stage),
         begin_(rows.slots_above(kWidth * panel) / Config::kGroup * Config::kGroup),
         end_(round_up(rows.slots, Config::kGroup)) {

@@ -124,7 +124,8 @@ void run_warp(int first) {
 // Whether there are threads in this state, and all the others are done.
 bool all_reached(const Block& block, State state) {
   const auto count = [&](State which) {
-    return std::count_if(block.fibers, block.fibers + threads, [&](auto& each) { return each.state == which; });
+    return std::count_if(block.fibers, block.fibers + threads,
+                         [&](auto& each) { return each.state == which; });
   };
   return count(state) > 0 && count(state) + count(State::kDone) == threads;
 }
@@ -147,7 +148,8 @@ bool run_block() {
       if (fiber->state == State::kWaiting && (*fiber->condition)()) fiber->state = State::kReady;
       any_ready |= fiber->state == State::kReady;
     }
-    block.finished = std::all_of(fibers, fibers + threads, [](auto& each) { return each.state == State::kDone; });
+    block.finished =
+        std::all_of(fibers, fibers + threads, [](auto& each) { return each.state == State::kDone; });
     if (!any_ready) return ran;
     for (int i = 0; i < warps; ++i) run_warp(nth(i, warps) * kLanes);
   }
@@ -215,7 +217,8 @@ uint32_t in_block(uint32_t address, int block) {
 void* shared_pointer(uint32_t address, size_t bytes) {
   const uint32_t block = address >> kRankShift, offset = address % (1 << kRankShift);
   require(block < cluster_blocks && !cluster[block].finished, "an address in a block that is not running");
-  require(offset + bytes <= shared_bytes && offset % bytes == 0, "a shared address out of bounds or misaligned");
+  require(offset + bytes <= shared_bytes && offset % bytes == 0,
+          "a shared address out of bounds or misaligned");
   return cluster[block].shared_memory + offset;
 }
 

@@ -33,7 +33,8 @@ class Factoring {
     batch_sizes_.resize(a.dim() - 2);
     int64_t batch = 1;
     for (int64_t size : batch_sizes_) batch *= size;
-    require(std::max({batch, rows, columns}) <= ltx::qr::kMaxSide, "a", "has too many matrices, rows or columns");
+    require(std::max({batch, rows, columns}) <= ltx::qr::kMaxSide, "a",
+            "has too many matrices, rows or columns");
     p.batch = batch, p.a.rows = rows, p.a.columns = columns;
   }
 

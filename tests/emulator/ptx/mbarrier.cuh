@@ -7,7 +7,9 @@ struct Barrier {
   int32_t bytes;
   uint8_t arrivals, pending, parity;
 
-  static Barrier& at(uint32_t address) { return *static_cast<Barrier*>(emulator::shared_pointer(address, 8)); }
+  static Barrier& at(uint32_t address) {
+    return *static_cast<Barrier*>(emulator::shared_pointer(address, 8));
+  }
 
   void count(int arrived, int expected_bytes) {
     pending -= arrived, bytes += expected_bytes;

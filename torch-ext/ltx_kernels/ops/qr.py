@@ -48,7 +48,9 @@ def _gradient(q: Tensor, r: Tensor, q_grad: Tensor, r_grad: Tensor) -> Tensor:
     u, v, u_grad, v_grad = r[..., :inner], r[..., inner:], r_grad[..., :inner], r_grad[..., inner:]
     q_grad = q_grad + q @ (v @ v_grad.mT)
     terms = (u @ u_grad.mT - q_grad.mT @ q).tril()
-    x_grad = torch.linalg.solve_triangular(u.mT, q_grad + q @ (terms + terms.tril(-1).mT), upper=False, left=False)
+    x_grad = torch.linalg.solve_triangular(
+        u.mT, q_grad + q @ (terms + terms.tril(-1).mT), upper=False, left=False
+    )
     return torch.cat([x_grad, q @ v_grad], dim=-1)
 
 
