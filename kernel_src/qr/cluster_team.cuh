@@ -76,8 +76,9 @@ class ClusterTeam : public BlockTeam {
 #pragma unroll 1
       for (int from = 1; from < blocks_; ++from) sum = plus(sum, shares[from * most + threadIdx.x]);
 #pragma unroll 1
-      for (int to = 0; to < blocks_; ++to)
+      for (int to = 0; to < blocks_; ++to) {
         send(to, chunks_of(inbox().sum)[threadIdx.x * blocks + rank_], sum);
+      }
     }
     receive(kCount * sizeof(float4));
     return inbox().sum;

@@ -53,8 +53,9 @@ class Sequence {
   }
 
   void factor_on_chip(const Params& p) {
-    if (plan_.method == Method::kOneLaunch)
+    if (plan_.method == Method::kOneLaunch) {
       return launch_strips(p, {Job::kFactorAll, team_for(p.a.squares()), 1});
+    }
     for (Step step{0, p.panels()}; step.index <= step.panels; ++step.index) {
       const TeamShape team = team_for(p.a.squares() - step.first_square());
       launch_strips(p, {Job::kFactorStep, team, step.count(p.a.strips()), step.index});

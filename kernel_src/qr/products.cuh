@@ -127,8 +127,9 @@ struct PlainProducts {
         if (row / 2 < begin || row / 2 >= end) continue;
         float values[4], reflectors[2][4];
 #pragma unroll
-        for (int column = 0; column < 4; ++column)
+        for (int column = 0; column < 4; ++column) {
           values[column] = __shfl_sync(kFullWarp, c[row][column], pair, 4);
+        }
         unpack(reflectors[0], v.chunk(row / 2, 2 * pair + row % 2, 2 * own_pair()));
         unpack(reflectors[1], v.chunk(row / 2, 2 * pair + row % 2, 2 * own_pair() + 1));
 #pragma unroll

@@ -37,8 +37,9 @@ __global__ __launch_bounds__(kThreads, Config::kMinBlocks) void factor_kernel(co
       }
       tile.store(stage, 0, rows.slots);
     }
-    if (strip == end && strip < step.panels)
+    if (strip == end && strip < step.panels) {
       factor_panel<Config::kSlots>(p, matrix, strip, stage, rows, team);
+    }
     stage.write(p.packed[matrix], kWidth * strip, rows);
     if (!whole) break;
     __syncthreads();  // the next strip reads this one's V and T

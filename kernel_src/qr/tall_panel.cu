@@ -70,8 +70,9 @@ __global__ __launch_bounds__(kTallWarps* kWidth) void tall_panel_kernel(const Pa
     h = make_reflector(__shfl_sync(kFullWarp, pivot, j), __shfl_sync(kFullWarp, total, j));
     weight = -h.tau * fmaf(h.scale, total, pivot);
     if (leads && lane == 0 && p.tau.data) *p.tau[matrix].at(0, corner + j) = h.tau;
-    if (leads && corner < p.triangles.rows)
+    if (leads && corner < p.triangles.rows) {
       extend_triangle(p.triangles[matrix].from(corner, 0), j, weight, h.tau);
+    }
   }
   const ColumnScale scale(magnitude);
 

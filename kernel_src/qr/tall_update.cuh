@@ -46,8 +46,9 @@ __global__ __launch_bounds__(kThreads, 2) void tall_update_kernel(const Params p
     for_each_piece([&](auto& tile, const auto& v, const Rows&) { v.project(sums, tile); });
     share = team.sum_warps(sums);
   }
-  if (passes == Passes::kFirst)
+  if (passes == Passes::kFirst) {
     return share.store(p.scratch[matrix].at(0, (nth * work.parts + part) * kSquare));
+  }
 
   make_weights(team.sum_blocks(share));
   for_each_piece([&](auto& tile, const auto& v, const Rows& rows) {

@@ -49,6 +49,7 @@ struct alignas(16) ClusterMemory {
   float sum[kSquare];
   float columns[2][kMaxClusterBlocks][2 * kWidth];  // each block's sum and pivot, in pairs
   uint64_t barriers[2];
+  char padding[112];  // keeps the rows of the squares on lines of 128 bytes
 };
 
 constexpr int shared_bytes(int slots, bool cluster) {

@@ -88,7 +88,7 @@ def mixed_batch(m, n, families=FAMILIES):
 
 
 def assert_gates(a, q, r):
-    """For each matrix. The peer is LAPACK on a CPU tensor."""
+    """For each matrix, beside `torch.geqrf` on the same device."""
     assert q.dtype == r.dtype == torch.float32
     assert torch.equal(r, r.triu())
     unit = max(a.shape[-2:]) * EPS

@@ -11,8 +11,9 @@ std::tuple<int64_t, int64_t, int64_t, int64_t> qr_plan(int64_t batch, int64_t ro
                                                        int64_t q_columns, int64_t arch,
                                                        int64_t multiprocessors) {
   const auto [least, most] = std::minmax({batch, rows, columns, multiprocessors});
-  if (least < 1 || most > qr::kMaxSide)
+  if (least < 1 || most > qr::kMaxSide) {
     throw std::invalid_argument("sizes must be positive, and fit in 31 bits");
+  }
   qr::Params p;
   p.batch = batch;
   p.a.rows = rows, p.a.columns = columns, p.q.columns = q_columns;

@@ -72,7 +72,7 @@ class _QrFromFactors(torch.autograd.Function):
 
 
 def geqrf(a: Tensor) -> Reflectors:
-    """As `torch.geqrf`, in fp32: R with the reflectors packed below it, and their `tau`. It has no gradient."""
+    """As `torch.geqrf`, in fp32: R with the reflectors packed below it, and `tau`. It has no gradient."""
     checks.floating("a", a, min_dims=2)
     return Reflectors(*(_geqrf if paths.takes("qr", a.device) else reference.geqrf)(a, arch.forced))
 
