@@ -12,14 +12,14 @@ import torch
 
 from tools.local import load_kernels
 
-from . import attention, backward, channels, families, fp8, generation, linear, models, pipeline, rows
+from . import attention, backward, channels, families, fp8, generation, linear, models, pipeline, qr, rows
 from .case import Case, Result, Setting
 
 Outcome = tuple[str, Result | str]  # a case's name, and its result or its error
 
 
 def all_cases() -> list[Case]:
-    groups = (rows, backward, channels, attention, linear, fp8, models, pipeline, generation, families)
+    groups = (rows, backward, channels, attention, linear, qr, fp8, models, pipeline, generation, families)
     return [case for group in groups for case in group.cases()]
 
 

@@ -7,6 +7,8 @@
 #include "bindings/decode.h"
 #include "bindings/gemm.h"
 #include "bindings/gemm_fp8.h"
+#include "bindings/qr.h"
+#include "bindings/qr_plan.h"
 #include "bindings/quantize.h"
 #include "bindings/rowwise.h"
 #include "registration.h"
@@ -121,11 +123,18 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
   ops.def(
       "group_norm(Tensor x, Tensor? offset, Tensor? weight, Tensor? bias, int groups, float eps, bool silu) "
       "-> Tensor");
+
+  ops.def("geqrf(Tensor a, int arch) -> (Tensor, Tensor)");
+  ops.def("qr(Tensor a, int mode, int arch) -> (Tensor, Tensor)");
+  ops.def(
+      "qr_plan(int batch, int rows, int columns, int q_columns, int arch, int multiprocessors) "
+      "-> (int, int, int, int)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, ops) {
   ops.impl("attention_plan", TORCH_BOX(&ltx::bindings::attention_plan));
   ops.impl("linear_plan", TORCH_BOX(&ltx::bindings::linear_plan));
+  ops.impl("qr_plan", TORCH_BOX(&ltx::bindings::qr_plan));
 }
 
 #if defined(CUDA_KERNEL)
@@ -174,6 +183,9 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("depth_to_space", TORCH_BOX(&bindings::depth_to_space));
   ops.impl("transpose_filters", TORCH_BOX(&bindings::transpose_filters));
   ops.impl("group_norm", TORCH_BOX(&bindings::group_norm));
+
+  ops.impl("geqrf", TORCH_BOX(&bindings::geqrf));
+  ops.impl("qr", TORCH_BOX(&bindings::qr));
 }
 #endif
 

@@ -9,6 +9,7 @@ from .ops.activations import geglu, gelu, swiglu
 from .ops.attention import attention
 from .ops.linear import linear
 from .ops.norms import adaln, add_rmsnorm, layernorm, rmsnorm
+from .ops.qr import geqrf, qr
 from .ops.rotary import rope, rope_3d
 from .probing.running import selftest
 
@@ -18,10 +19,12 @@ __all__ = [
     "attention",
     "geglu",
     "gelu",
+    "geqrf",
     "layernorm",
     "layers",
     "linear",
     "patch",
+    "qr",
     "rmsnorm",
     "rope",
     "rope_3d",

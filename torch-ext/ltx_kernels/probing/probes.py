@@ -12,6 +12,7 @@ from ..ops import channels, decode, fp8, unchecked
 from ..ops.attention import attention
 from ..ops.linear import linear
 from ..ops.paths import HOPPER
+from ..ops.qr import qr
 from ..reference.linear import SILU
 from . import gradients, stock
 from .stock import EPS
@@ -57,6 +58,14 @@ def _upsample(x: Tensor, _: Tensor, bias: Tensor) -> Tensor:
     return channels.pad_frames(channels.depth_to_space(x, bias, x), None, None, 1, 1).movedim(-1, 1)
 
 
+def _matrices(new: Draw, *shape: int) -> tuple[Tensor]:
+    """With a heavy diagonal, so that no rounding decides the sign of a reflector."""
+    a = new(*shape)
+    a.diagonal(dim1=-2, dim2=-1).add_(16)
+    return (a,)
+
+
+_QR: dict[str, Any] = {"ours": qr, "stock": torch.linalg.qr, "dtypes": (torch.float32,)}
 _FP8: dict[str, Any] = {"path": "fp8", "dtypes": (torch.bfloat16,), "only_on": HOPPER}
 
 PROBES = (
@@ -168,6 +177,8 @@ PROBES = (
         stock.group_norm,
     ),
     *gradients.PROBES,
+    Probe("qr", "20 of 32 x 32", lambda new: _matrices(new, 20, 32, 32), **_QR),
+    Probe("qr", "8 of 640 x 256", lambda new: _matrices(new, 8, 640, 256), **_QR),
     Probe(
         name="RMSNorm to e4m3",
         inputs=lambda new: (new(4096, 4096), new(4096)),
