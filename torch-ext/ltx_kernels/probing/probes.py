@@ -48,6 +48,10 @@ def _video(new: Draw, depth: int) -> tuple[Tensor, Tensor]:
     return x, x.movedim(-1, 1).contiguous()
 
 
+def _resnet(new: Draw, depth: int) -> tuple[Tensor, ...]:
+    return (*_video(new, depth), new(depth), new(depth), new.weight(depth, depth, 27))
+
+
 def _convolve(x: Tensor, _: Tensor, scale: Tensor, shift: Tensor, filters: Tensor) -> Tensor:
     padded = channels.norm_pad_frames(x, None, x, None, scale, shift, EPS, 1, 1, True)[0]
     filters = channels.transpose_filters(filters).unflatten(1, (3, 3, 3))
@@ -164,10 +168,11 @@ PROBES = (
     Probe(
         "vae",
         "norm and convolution",
-        lambda new: (*_video(new, 128), new(128), new(128), new.weight(128, 128, 27)),
+        lambda new: _resnet(new, 128),
         _convolve,
         stock.norm_and_convolve,
     ),
+    Probe("vae", "the same, 512 channels", lambda new: _resnet(new, 512), _convolve, stock.norm_and_convolve),
     Probe("vae", "upsampling", lambda new: (*_video(new, 1024), new(1024)), _upsample, stock.upsample),
     Probe(
         "group_norm",
@@ -178,7 +183,9 @@ PROBES = (
     ),
     *gradients.PROBES,
     Probe("qr", "20 of 32 x 32", lambda new: _matrices(new, 20, 32, 32), **_QR),
+    Probe("qr", "32 of 128 x 96", lambda new: _matrices(new, 32, 128, 96), **_QR),
     Probe("qr", "8 of 640 x 256", lambda new: _matrices(new, 8, 640, 256), **_QR),
+    Probe("qr", "8 of 4,200 x 64", lambda new: _matrices(new, 8, 4200, 64), **_QR),
     Probe(
         name="RMSNorm to e4m3",
         inputs=lambda new: (new(4096, 4096), new(4096)),
