@@ -64,7 +64,7 @@ def test_a_pipeline_with_a_chosen_backend(k):
     report = k.patch(pipe)
     pipe.transformer.set_attention_backend("_native_math")
     with report.counting() as counts:
-        pipe.vae.decode(torch.zeros(1, 8, 1, 1, 1))  # has norms, and no patch
+        torch.nn.LayerNorm(8)(torch.zeros(8))  # a norm outside any patched module
         LTX.denoise(pipe)
     assert (counts.kernels["attention"], counts.fallbacks["attention"], counts.fallbacks["norm"]) == (0, 8, 0)
 
