@@ -47,7 +47,7 @@ bench: build $(call installed,bench)
 	$(PYTHON) -m benchmarks $(FILTER)
 
 publish: $(call installed,dev)
-	$(PYTHON) -m tools.publish $(call option,--repo,REPO) $(ARGS)
+	$(PYTHON) -m tools.publish $(call option,--repo,REPO) $(call option,,ARGS)
 
 lint: $(call installed,dev lint)
 	$(PYTHON) -m ruff check .

@@ -52,6 +52,7 @@ class Fork:
     def publish(self, *variables, check=True, **env):
         self._plan_file.write_text(json.dumps(self.plan))
         env = {**self._hub.environment, "HF_TOKEN": TOKEN, "STAND_IN_NIX": self._plan_file, **env}
+        env["ARGS"] = "--left-by-an-outer-make"
         command = ("make", "publish", f"PYTHON={sys.executable}", *variables)
         result = run(*command, cwd=self.root, env={**env, "PATH": self.programs}, check=check)
         assert TOKEN not in result.stdout
