@@ -52,9 +52,12 @@ def _prepare(op: str, shape: tuple[int, int, int], setting: Setting) -> Callable
 
     def measure() -> Result:
         sets = input_sets(lambda: (draw(),), 8 * a.numel(), device)[:20]
-        # PyTorch's solvers are not all safe to capture, and the shortest of them takes 0.3 ms.
-        timers = {"ours": graph_timer(ours, sets, device), "torch": wall_timer(lambda: PEERS[op](a), device)}
-        timers["ours, launched"] = wall_timer(lambda: ours(a), device)
+        # PyTorch's solvers are not all safe to capture, so the ratio is of two wall-clock times.
+        timers = {
+            "ours": wall_timer(lambda: ours(a), device),
+            "torch": wall_timer(lambda: PEERS[op](a), device),
+            "ours, replayed": graph_timer(ours, sets, device),
+        }
         seconds, spread = alternate(timers, 3)
         short, long = sorted((rows, columns))
         flops = batch * 2 * short**2 * (long - short / 3)
