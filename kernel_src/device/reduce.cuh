@@ -31,33 +31,49 @@ __device__ __forceinline__ float warp_max(float value, int lanes = kWarpSize) {
   return warp_reduce<Larger>(value, lanes);
 }
 
-// Over the threads that share a threadIdx.y, in an order that depends on blockDim.x alone; joining with zero
-// must change nothing. blockDim.x is a power of two or a multiple of 32. Each reduction of a kernel takes
-// its own `kSlot`, which spares the barrier that would guard the reuse of the partial results.
-template <int kSlot, class Join>
-__device__ __forceinline__ float row_reduce(float value) {
+// Each of `values` over the threads that share a threadIdx.y, in an order that depends on blockDim.x alone;
+// joining with zero must change nothing. blockDim.x is a power of two or a multiple of 32. Each reduction of
+// a kernel takes its own `kSlot`, which spares the barrier that would guard the reuse of the partial results.
+template <int kSlot, class Join, int N>
+__device__ __forceinline__ void row_reduce(float (&values)[N]) {
   const Join join{};
-  __shared__ float4 partials[16];  // a row's warps in groups of four, padded with zeros
+  __shared__ float4 partials[N][16];  // a row's warps in groups of four, padded with zeros
 
-  if (blockDim.x <= kWarpSize) return warp_reduce<Join>(value, blockDim.x);
-  value = warp_reduce<Join>(value);
+  if (blockDim.x <= kWarpSize) {
+#pragma unroll
+    for (float& value : values) value = warp_reduce<Join>(value, blockDim.x);
+    return;
+  }
+#pragma unroll
+  for (float& value : values) value = warp_reduce<Join>(value);
 
   const unsigned warps = blockDim.x / kWarpSize;
   const unsigned groups = (warps + 3) / 4;
-  float4* row_groups = partials + threadIdx.y * groups;
-  float* row_partials = reinterpret_cast<float*>(row_groups);
-  if (threadIdx.x % kWarpSize == 0) row_partials[threadIdx.x / kWarpSize] = value;
-  if (threadIdx.x >= warps && threadIdx.x < 4 * groups) row_partials[threadIdx.x] = 0.0f;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    float* row_partials = reinterpret_cast<float*>(partials[i] + threadIdx.y * groups);
+    if (threadIdx.x % kWarpSize == 0) row_partials[threadIdx.x / kWarpSize] = values[i];
+    if (threadIdx.x >= warps && threadIdx.x < 4 * groups) row_partials[threadIdx.x] = 0.0f;
+    values[i] = 0.0f;
+  }
   __syncthreads();
 
-  float total = 0.0f;
   unsigned group = 0;
 #pragma unroll 1
   do {
-    const float4 four = row_groups[group];
-    total = join(total, join(join(four.x, four.y), join(four.z, four.w)));
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float4 four = partials[i][threadIdx.y * groups + group];
+      values[i] = join(values[i], join(join(four.x, four.y), join(four.z, four.w)));
+    }
   } while (++group < groups);
-  return total;
+}
+
+template <int kSlot, class Join>
+__device__ __forceinline__ float row_reduce(float value) {
+  float values[] = {value};
+  row_reduce<kSlot, Join>(values);
+  return values[0];
 }
 
 template <int kSlot>

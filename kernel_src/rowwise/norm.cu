@@ -1,5 +1,5 @@
 // RMSNorm and LayerNorm, with the residual add before them and the modulation after them.
-#include "rowwise/resident_norm.cuh"
+#include "rowwise/grouped_norm.cuh"
 
 namespace ltx::rowwise {
 namespace {
@@ -86,6 +86,10 @@ Status norm(const NormParams& p, Stream stream) {
 
   return dispatch_dtype(p.x.dtype, [&](auto element) {
     using T = decltype(element);
+    if (plan.path == Path::kGrouped) {
+      return p.centered ? launch_grouped_norm<T, true>(p, plan, stream)
+                        : launch_grouped_norm<T, false>(p, plan, stream);
+    }
     if (plan.path != Path::kResident) {
       const RowGrid<uint64_t> grid(p.shape);
       return plan.path == Path::kVector

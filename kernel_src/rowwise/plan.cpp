@@ -9,7 +9,8 @@ namespace {
 
 constexpr int kBlockThreads = 128;
 constexpr int kScalarsPerThread = 16;
-constexpr int kPrefetchBytes = 4 << 20;  // about what Hopper's memory delivers in one latency
+constexpr int kPrefetchBytes = 4 << 20;    // about what Hopper's memory delivers in one latency
+constexpr int kMinGroupedBytes = 8 << 20;  // with less, groups would leave SMs idle
 
 // Threads that can sum a row: a power of two within a warp, or whole warps.
 int summing_threads(int64_t wanted) {
@@ -23,6 +24,12 @@ Plan fill_block(Path path, int threads_per_row) {
 
 bool has_dtype(const Operand& operand, Dtype dtype) {
   return !operand || operand.dtype == dtype;
+}
+
+bool shares_modulation(const NormParams& p) {
+  constexpr int kInner = kRowDims - 1;
+  return p.scale && !p.residual && !p.weight && p.scale.row_strides[kInner] == 0 &&
+         p.shift.row_strides[kInner] == 0 && p.shape.sizes[kInner] >= 8 * kGroupRows;
 }
 
 }  // namespace
@@ -59,14 +66,19 @@ Plan plan_norm(const NormParams& p) {
   const int64_t threads = ceil_div(p.shape.width, lanes * kResidentVectors);
   resident &= threads <= kMaxResidentThreads;
   Plan plan = fill_block(resident ? Path::kResident : Path::kVector, summing_threads(threads));
-  plan.prefetch_distance = kPrefetchBytes / (p.shape.width * size_of(p.x.dtype));
+  const int64_t row_bytes = p.shape.width * size_of(p.x.dtype);
+  plan.prefetch_distance = kPrefetchBytes / row_bytes;
+  if (resident && threads >= 32 && shares_modulation(p) && p.shape.rows() * row_bytes >= kMinGroupedBytes) {
+    plan.path = Path::kGrouped;
+  }
   return plan;
 }
 
 bool can_quantize_in_norm(const NormParams& p) {
   const bool has_form =
       !p.centered && !p.bias && !p.gate && (!p.scale || (!p.residual && p.scale_table && p.shift_table));
-  return has_form && p.x.dtype != Dtype::kFloat32 && plan_norm(p).path == Path::kResident;
+  const Path path = plan_norm(p).path;
+  return has_form && p.x.dtype != Dtype::kFloat32 && (path == Path::kResident || path == Path::kGrouped);
 }
 
 Plan plan_quantize(const QuantizeParams& p) {

@@ -9,6 +9,7 @@ constexpr int kMaxBlockThreads = 1024;
 constexpr int kMaxResidentThreads = 512;  // more would leave each too few registers
 
 constexpr int kResidentVectors = 2;  // of a row, in each thread of a norm
+constexpr int kGroupRows = 4;
 constexpr int kQuantizeVectors = 4;
 constexpr int kMaxQuantizedWidth = kMaxBlockThreads * kQuantizeVectors * 8;
 
@@ -19,6 +20,7 @@ constexpr int heads_per_thread(Pairing pairing, bool normalized) {
 
 enum class Path {
   kResident,  // 16-byte accesses; 32-bit indices, one dtype, and the row stays in registers
+  kGrouped,   // the same, for a norm whose rows share their modulation: a thread takes kGroupRows of them
   kVector,    // 16-byte accesses; any width and dtypes, and a norm reads its row again from cache
   kScalar,    // any strides and alignment
 };

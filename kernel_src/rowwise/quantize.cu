@@ -1,6 +1,6 @@
 // Rows to e4m3, alone or as the last step of a norm. It is built for Hopper, like the product that reads
 // them.
-#include "rowwise/resident_norm.cuh"
+#include "rowwise/grouped_norm.cuh"
 
 namespace ltx::rowwise {
 namespace {
@@ -9,19 +9,15 @@ template <class T>
 __global__ __launch_bounds__(kMaxBlockThreads) void quantize_rows(
     const __grid_constant__ QuantizeParams p, const __grid_constant__ RowGrid<uint32_t> grid) {
   constexpr int V = kQuantizeVectors;
-  const uint32_t vectors = static_cast<uint32_t>(p.shape.width) / kFp8Lanes;
+  const Share<V> share(static_cast<uint32_t>(p.shape.width) / kFp8Lanes, thread_row<uint32_t>() < grid.rows);
   const uint32_t row = min(thread_row<uint32_t>(), grid.rows - 1);
-  const uint32_t own_vectors = thread_row<uint32_t>() < grid.rows ? vectors : 0;
-  uint32_t at[V];
-  for_each<V>([&](int v) { at[v] = min(threadIdx.x + v * blockDim.x, vectors - 1); });
   enter_grid();
 
   Slice<T, V> input;
-  input.load({p.x, grid.index(row)}, at);
-  Floats<kFp8Lanes> x[V];
-  for_each<V>([&](int v) { x[v] = input[v]; });
-  write_quantized(p.out, row, vectors, x, at,
-                  [&](int v) { return threadIdx.x + v * blockDim.x < own_vectors; });
+  input.load({p.x, grid.index(row)}, share.at);
+  Floats<kFp8Lanes> x[1][V];
+  for_each<V>([&](int v) { x[0][v] = input[v]; });
+  write_quantized(p.out, {row}, share, x);
 }
 
 template <class T, bool kAdds, Modulation kModulation>
@@ -51,6 +47,7 @@ Status quantized_norm(const QuantizedNormParams& p, Stream stream) {
                                                      RowGrid<uint32_t>(p.shape), inverse_width,
                                                      plan.prefetch_distance);
     };
+    if (plan.path == Path::kGrouped) return launch_grouped_norm<T, false>(p, plan, stream);
     if (p.residual) return run(QuantizingConfig<T, true, Modulation::kNone>{});
     if (p.scale) return run(QuantizingConfig<T, false, Modulation::kWithTables>{});
     return run(QuantizingConfig<T, false, Modulation::kNone>{});

@@ -19,6 +19,37 @@ __device__ __forceinline__ Floats<N> modulate(const Floats<N>& x, const Floats<N
              shift);
 }
 
+// Each of R rows, in place, by the whole block.
+template <bool kCenters, int R, int V, int N>
+__device__ __forceinline__ void normalize(Floats<N> (&x)[R][V], const Share<V>& share, float inverse_width,
+                                          float eps) {
+  float sums[R];
+  if constexpr (kCenters) {
+    for_each<R>([&](int r) { sums[r] = share.sum([&](int v) { return sum(x[r][v]); }); });
+    row_reduce<0, Plus>(sums);
+    for_each<R>([&](int r) {
+      const float mean = exact_mean(sums[r], share.vectors * N, inverse_width);
+      for_each<V>([&](int v) { x[r][v] = x[r][v] - mean; });
+    });
+  }
+  for_each<R>([&](int r) { sums[r] = share.sum([&](int v) { return sum_of_squares(x[r][v]); }); });
+  row_reduce<1, Plus>(sums);
+  for_each<R>([&](int r) {
+    const float inverse_rms = rsqrtf(fmaf(sums[r], inverse_width, eps));
+    for_each<V>([&](int v) { x[r][v] = x[r][v] * inverse_rms; });
+  });
+}
+
+template <class T, class Params, int R, int V, int N>
+__device__ __forceinline__ void write_result(const Params& p, const uint32_t (&rows)[R],
+                                             const Share<V>& share, const Floats<N> (&x)[R][V]) {
+  if constexpr (std::is_same_v<Params, QuantizedNormParams>) {
+    write_quantized(p.quantized, rows, share, x);
+  } else {
+    write_rows<T>(p.out, rows, share, x);
+  }
+}
+
 enum class Modulation { kNone, kPlain, kWithTables };
 
 template <class T_, bool kAdds_, bool kCenters_, Modulation kModulation>
@@ -43,14 +74,9 @@ __global__ __launch_bounds__(kMaxResidentThreads) void resident_norm(
 
   const uint32_t vectors = static_cast<uint32_t>(p.shape.width) / N;
   const uint32_t row = min(thread_row<uint32_t>(), grid.rows - 1);
-  const uint32_t own_vectors = thread_row<uint32_t>() < grid.rows ? vectors : 0;
   const auto index = grid.index(row);
-  const auto inside = [&](int v) { return threadIdx.x + v * blockDim.x < own_vectors; };
-  const auto kept = [&](int v, float value) {
-    return __int_as_float(__float_as_int(value) & -int{inside(v)});
-  };
-  uint32_t at[V];
-  for_each<V>([&](int v) { at[v] = min(threadIdx.x + v * blockDim.x, vectors - 1); });
+  const Share<V> share(vectors, thread_row<uint32_t>() < grid.rows);
+  const auto& at = share.at;
   enter_grid();
 
   Slice<T, V> input, residual, gain, offset;
@@ -86,25 +112,17 @@ __global__ __launch_bounds__(kMaxResidentThreads) void resident_norm(
       for_each<V>([&](int v) { input.vectors[v] = pack<T>(input[v] + residual[v]); });
     }
     const OutputRow<T, N> sum_row(p.sum, row, vectors);
-    for_each<V>([&](int v) { sum_row.write_if(inside(v), at[v], input.vectors[v]); });
+    for_each<V>([&](int v) { sum_row.write_if(share.inside(v), at[v], input.vectors[v]); });
   }
   if constexpr (Config::kHasTables) {
     extra.load(Row<N>(p.scale_table), at);
     more.load(Row<N>(p.shift_table), at);
   }
 
-  Floats<N> x[V];
+  Floats<N> rows[1][V];
+  auto& x = rows[0];
   for_each<V>([&](int v) { x[v] = input[v]; });
-  if constexpr (Config::kCenters) {
-    float total = 0.0f;
-    for_each<V>([&](int v) { total += kept(v, sum(x[v])); });
-    const float mean = exact_mean(row_sum<0>(total), vectors * N, inverse_width);
-    for_each<V>([&](int v) { x[v] = x[v] - mean; });
-  }
-  float squares = 0.0f;
-  for_each<V>([&](int v) { squares += kept(v, sum_of_squares(x[v])); });
-  const float inverse_rms = rsqrtf(fmaf(row_sum<1>(squares), inverse_width, p.eps));
-  for_each<V>([&](int v) { x[v] = x[v] * inverse_rms; });
+  normalize<Config::kCenters>(rows, share, inverse_width, p.eps);
 
   if constexpr (Config::kHasTables) {
     if (p.weight) {
@@ -122,12 +140,7 @@ __global__ __launch_bounds__(kMaxResidentThreads) void resident_norm(
   } else if (p.weight) {
     for_each<V>([&](int v) { x[v] = x[v] * gain[v]; });
   }
-  if constexpr (std::is_same_v<typename Config::Params, QuantizedNormParams>) {
-    write_quantized(p.quantized, row, vectors, x, at, inside);
-  } else {
-    const OutputRow<T, N> out_row(p.out, row, vectors);
-    for_each<V>([&](int v) { out_row.write_if(inside(v), at[v], pack<T>(x[v])); });
-  }
+  write_result<T>(p, {row}, share, rows);
 }
 
 }  // namespace

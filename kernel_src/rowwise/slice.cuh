@@ -27,25 +27,63 @@ __device__ __forceinline__ void for_each(Body body) {
   for (int v = 0; v < V; ++v) body(v);
 }
 
-// By the whole block. A vector that is not inside(v) repeats one of the same row, and is not written.
-template <int V, class Inside>
-__device__ __forceinline__ void write_quantized(const QuantizedRows& out, uint32_t row, uint32_t vectors,
-                                                const Floats<kFp8Lanes> (&x)[V], const uint32_t (&at)[V],
-                                                Inside inside) {
-  float largest = 0.0f;
-  for_each<V>([&](int v) { largest = fmaxf(largest, largest_magnitude(x[v])); });
-  const float scale = fp8_scale(row_reduce<2, Larger>(largest)), inverse = 1.0f / scale;
+// Which vectors of a row a thread takes. Past the end it repeats the last one, instead of branching.
+template <int V>
+struct Share {
+  uint32_t vectors, own_vectors, at[V];
 
-  uint2* values = static_cast<uint2*>(out.values) + uint64_t{row} * vectors;
-  float squares = 0.0f;  // of the scaled values, which cannot overflow
-  for_each<V>([&](int v) {
-    if (!inside(v)) return;
-    const Floats<kFp8Lanes> scaled = x[v] * inverse;
-    values[at[v]] = pack_fp8(scaled);
-    squares += sum_of_squares(scaled);
+  __device__ __forceinline__ Share(uint32_t row_vectors, bool has_row)
+      : vectors(row_vectors), own_vectors(has_row ? row_vectors : 0) {
+    for_each<V>([&](int v) { at[v] = min(threadIdx.x + v * blockDim.x, vectors - 1); });
+  }
+
+  __device__ __forceinline__ bool inside(int v) const { return threadIdx.x + v * blockDim.x < own_vectors; }
+
+  // The sum of term(v), without the repeats.
+  template <class Term>
+  __device__ __forceinline__ float sum(Term term) const {
+    float total = 0.0f;
+    for_each<V>([&](int v) { total += __int_as_float(__float_as_int(term(v)) & -int{inside(v)}); });
+    return total;
+  }
+};
+
+// The two writers take R rows of x, by the whole block. A row may be named more than once.
+
+template <class T, int R, int V, int N>
+__device__ __forceinline__ void write_rows(void* out, const uint32_t (&rows)[R], const Share<V>& share,
+                                           const Floats<N> (&x)[R][V]) {
+  for_each<R>([&](int r) {
+    const OutputRow<T, N> row(out, rows[r], share.vectors);
+    for_each<V>([&](int v) { row.write_if(share.inside(v), share.at[v], pack<T>(x[r][v])); });
   });
-  squares = row_sum<3>(squares);
-  if (threadIdx.x == 0 && inside(0)) out.scales[row] = scale, out.norms[row] = sqrtf(squares) * scale;
+}
+
+template <int R, int V>
+__device__ __forceinline__ void write_quantized(const QuantizedRows& out, const uint32_t (&rows)[R],
+                                                const Share<V>& share, const Floats<kFp8Lanes> (&x)[R][V]) {
+  float scales[R] = {}, squares[R] = {};  // squares of the scaled values, which cannot overflow
+  for_each<R>(
+      [&](int r) { for_each<V>([&](int v) { scales[r] = fmaxf(scales[r], largest_magnitude(x[r][v])); }); });
+  row_reduce<2, Larger>(scales);
+
+  for_each<R>([&](int r) {
+    scales[r] = fp8_scale(scales[r]);
+    const float inverse = 1.0f / scales[r];
+    uint2* values = static_cast<uint2*>(out.values) + uint64_t{rows[r]} * share.vectors;
+    for_each<V>([&](int v) {
+      if (!share.inside(v)) return;
+      const Floats<kFp8Lanes> scaled = x[r][v] * inverse;
+      values[share.at[v]] = pack_fp8(scaled);
+      squares[r] += sum_of_squares(scaled);
+    });
+  });
+  row_reduce<3, Plus>(squares);
+  if (threadIdx.x > 0 || !share.inside(0)) return;
+  for_each<R>([&](int r) {
+    out.scales[rows[r]] = scales[r];
+    out.norms[rows[r]] = sqrtf(squares[r]) * scales[r];
+  });
 }
 
 }  // namespace ltx::rowwise

@@ -161,6 +161,12 @@ OPS = [
         lambda f, x, scale, shift: f.layer(x) * (1 + scale) + shift,
     ),
     RowOp(
+        "adaln-sample-layer",
+        "BSD B1D* B1D*",
+        lambda k, *t: k.adaln(*t, eps=EPS, norm="layer"),
+        lambda f, x, scale, shift: f.layer(x) * (1 + scale) + shift,
+    ),
+    RowOp(
         "adaln-tables",
         "BSD B1D* D* B1D* D*",
         lambda k, *t: k.ops.unchecked.adaln(*t, None, EPS, False),

@@ -11,7 +11,7 @@ from tests.gpu_checks import (
     assert_sanitizer_clean,
     require_memory,
 )
-from tests.ops.row_ops import BY_NAME, EXACT, OPS, PLAIN
+from tests.ops.row_ops import BY_NAME, DTYPES, EXACT, OPS, PLAIN
 from tools.local import load_kernels
 
 pytestmark = pytest.mark.gpu
@@ -19,10 +19,16 @@ each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 
 # (width, parameter dtype): within a warp, several warps, mixed dtypes, scalar.
 PATHS = [(24, None), (1096, None), (1096, torch.float32), (769, None)]
+GROUPED = ("adaln-sample-layer", "adaln-tables")  # from 8 MB on, a thread takes several of their rows
 
 
 def inputs_of_each_path(op):
-    return [op.inputs((2, 5, width), torch.bfloat16, "cuda", parameter_dtype=dtype) for width, dtype in PATHS]
+    inputs = [
+        op.inputs((2, 5, width), torch.bfloat16, "cuda", parameter_dtype=dtype) for width, dtype in PATHS
+    ]
+    if op.name in GROUPED:
+        inputs.append(op.inputs((2, 2001, 1096), torch.bfloat16, "cuda"))
+    return inputs
 
 
 @each_op
@@ -71,6 +77,14 @@ def test_a_row_does_not_depend_on_its_batch(k, op, width):
 
     parts = [as_tuple(op.call(k, *chunk(start))) for start in range(0, 4096, 255)]
     assert_same(op.call(k, *inputs), [torch.cat(each, dim=1) for each in zip(*parts, strict=True)])
+
+
+@pytest.mark.parametrize("name", GROUPED)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("sizes", [(3, 3001, 512), (5, 1002, 1096), (33, 35, 4096)], ids=str)
+@pytest.mark.parametrize("layout", ["contiguous", "sliced", "permuted"])
+def test_groups_of_rows(k, name, dtype, sizes, layout):
+    BY_NAME[name].check(k, BY_NAME[name].inputs(sizes, dtype, "cuda", layout))
 
 
 def test_offsets_past_2_to_the_31(k):
