@@ -25,6 +25,7 @@ from tests.models.family_subjects import (
     ops_of_a_match,
 )
 from tests.models.subjects import assert_matches, counted, patched_copy
+from tests.ops.probes import Calls
 
 FLUX_TOKENS = FLUX.text_tokens + 36
 
@@ -93,6 +94,31 @@ def test_flux_blocks_without_rope_and_at_the_limit_of_fp16(k, kind):
     text, _ = patched_copy(k, stock.half())(*(each.half() for each in inputs))
     assert text.isfinite().all()
     assert text.max() == 65504
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("text", "image", "is_joined"),
+    [
+        (slice(20), slice(20, 56), True),
+        (slice(3, 20), slice(20, 50), True),
+        (slice(20), slice(21, 56), False),
+        (slice(36, 56), slice(36), False),
+        (slice(0, 20, 2), slice(20, 56), False),
+    ],
+)
+def test_flux_copies_text_and_image_unless_they_are_neighbours(k, mode, text, image, is_joined):
+    stock = FLUX.build("cpu").single_transformer_blocks[0]
+    ours = patched_copy(k, stock)
+    with mode():
+        both = torch.randn(2, 56, 128)
+        inputs = [both[:, image], both[:, text], torch.randn(2, 128)]
+        with Calls() as calls:
+            result = ours(*inputs)
+        assert_matches(result, stock(*inputs))
+        assert is_joined != any(function is torch.ops.aten.cat.default for function, _ in calls.seen)
+        inputs[0] = (2 * both)[:, image]
+        assert_matches(ours(*inputs), stock(*inputs))
 
 
 def test_flux_first_block_cache(k):

@@ -103,6 +103,20 @@ def _split(attended: Tensor, text_tokens: int) -> tuple[Tensor, Tensor]:
     return attended[:, :text_tokens].contiguous(), attended[:, text_tokens:].contiguous()
 
 
+def _join(text: Tensor, image: Tensor) -> Tensor:
+    """Along the tokens. A single block returns the two as parts of one tensor, which needs no copy."""
+    if (
+        not torch.compiler.is_compiling()
+        and not torch.is_grad_enabled()
+        and are_alike(text, image)
+        and (text.shape[::2], text.stride()) == (image.shape[::2], image.stride())
+        and text.untyped_storage() is image.untyped_storage()
+        and image.storage_offset() == text.storage_offset() + text.shape[1] * text.stride(1)
+    ):
+        return text.as_strided((len(text), text.shape[1] + image.shape[1], text.shape[2]), text.stride())
+    return torch.cat([text, image], dim=1)
+
+
 def _saturate(x: Tensor) -> Tensor:
     if x.dtype != torch.float16:
         return x
@@ -164,7 +178,7 @@ class SingleBlock(Patch):
         joint_attention_kwargs: dict[str, Any] | None = None,
     ) -> tuple[Tensor, Tensor]:
         block, text_tokens = self.module, encoder_hidden_states.shape[1]
-        x = torch.cat([encoder_hidden_states, hidden_states], dim=1)
+        x = _join(encoder_hidden_states, hidden_states)
         branch, gate = block.norm(x, emb=temb)
         expanded = self._expand(branch)
         extras = joint_attention_kwargs or {}
