@@ -65,13 +65,13 @@ def test_a_patch_needs_its_path_on_every_gpu(k, paths, place):
 
 
 @pytest.mark.usefixtures("optional_mlp")
-def test_strict_minds_an_objection_only_once_the_path_is_proven(k, paths, place, monkeypatch):
+def test_strict_never_minds_an_objection_on_an_optional_path(k, paths, place, monkeypatch):
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x)
     place()
     assert skipped(k) == {("LlamaMLP", "its class has been modified")}
     paths.PROVEN_ON["mlp"] = (9,)
-    with pytest.raises(ValueError, match="mlp cannot be patched: its class has been modified"):
-        skipped(k)
+    place(GPU)
+    assert skipped(k) == {("LlamaMLP", "its class has been modified")}
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..ops.norms import rmsnorm
-from ..ops.paths import PROVEN_ON, choices, takes, undone_on_error
+from ..ops.paths import choices, takes, undone_on_error
 from ..probing.result import Selftest, choose_from, describe_switches
 from . import choice, forwards, fp8_weights, generation, hub_layers, replicas
 from .families import FAMILIES, SUPPORTED
@@ -71,10 +71,6 @@ def _objection(kind: type[Patch], module: nn.Module) -> str | None:
 
 def _is_off(kind: type[Patch], gpus: list[torch.device]) -> bool:
     return kind.path is not None and not all(takes(kind.path, gpu) for gpu in gpus)
-
-
-def _is_unproven(kind: type[Patch]) -> bool:
-    return kind.path is not None and not PROVEN_ON[kind.path]
 
 
 def _gpus(found: list[_Found]) -> list[torch.device]:
@@ -184,7 +180,8 @@ def _patch(target: object, found: list[_Found], gpus: list[torch.device], fp8: b
         elif _is_off(each.kind, gpus):
             passed_over.append(each.entry("off on this GPU, unless it wins in paths=selftest()"))
         elif objection := failure or _objection(each.kind, each.module):
-            (passed_over if _is_unproven(each.kind) else refused).append(each.entry(objection))
+            # Whether an optional path is on depends on the card and the release; `strict` must not.
+            (passed_over if each.kind.path else refused).append(each.entry(objection))
         else:
             patched.append(each.entry(each.kind.summary))
             if not forwards.is_patched(each.module):

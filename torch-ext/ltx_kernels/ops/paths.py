@@ -13,10 +13,10 @@ HOPPER = 9
 PROVEN_ON: dict[str, tuple[int, ...]] = {
     "attention": (HOPPER,),
     "product": (HOPPER,),
-    "vae": (),
-    "group_norm": (),
-    "backward": (),
-    "qr": (),
+    "vae": (HOPPER,),
+    "group_norm": (HOPPER,),
+    "backward": (HOPPER,),
+    "qr": (HOPPER,),
 }
 
 _chosen: dict[torch.device, dict[str, bool]] = {}
