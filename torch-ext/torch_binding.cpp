@@ -100,6 +100,9 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
       "adaln_fp8(Tensor x, Tensor scale, Tensor scale_table, Tensor shift, Tensor shift_table, "
       "Tensor? weight, float eps) -> (Tensor, Tensor, Tensor)");
   ops.def(
+      "attention_fp8(Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool causal) -> (Tensor, "
+      "Tensor)");
+  ops.def(
       "linear_fp8(Tensor x, Tensor? x_scales, Tensor weight, Tensor? weight_scales, Tensor? bias, "
       "int activation, Tensor? gate, Tensor? gate_table, Tensor? residual, bool float16) -> Tensor");
   ops.def(
@@ -174,6 +177,7 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("rmsnorm_fp8", TORCH_BOX(&bindings::rmsnorm_fp8));
   ops.impl("add_rmsnorm_fp8", TORCH_BOX(&bindings::add_rmsnorm_fp8));
   ops.impl("adaln_fp8", TORCH_BOX(&bindings::adaln_fp8));
+  ops.impl("attention_fp8", TORCH_BOX(&bindings::attention_fp8));
   ops.impl("linear_fp8", TORCH_BOX(&bindings::linear_fp8));
   ops.impl("linear_qkv_fp8", TORCH_BOX(&bindings::linear_qkv_fp8));
   ops.impl("linear_glu_fp8", TORCH_BOX(&bindings::linear_glu_fp8));

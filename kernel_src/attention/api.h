@@ -31,9 +31,10 @@ struct Params {
   Mask mask;
   const int32_t* kv_lengths = nullptr;  // [batch]; nothing past a length is used, be it NaN
   int64_t kv_lengths_stride = 1;
-  void* out = nullptr;         // contiguous, like q
-  float* lse = nullptr;        // [batch, heads, queries], optional
-  float* workspace = nullptr;  // Plan::workspace_floats
+  void* out = nullptr;          // contiguous, like q
+  float* lse = nullptr;         // [batch, heads, queries], optional
+  float* out_scales = nullptr;  // [batch, queries]; with them `out` is e4m3. Only kWgmma takes them.
+  float* workspace = nullptr;   // Plan::workspace_floats
   int batch = 0, queries = 0, keys = 0, heads = 0, kv_heads = 0, head_size = 0;
   Dtype dtype = Dtype::kFloat32;
   float scale = 1.0f;
@@ -54,6 +55,9 @@ struct Plan {
 };
 
 Plan make_plan(const Params& params, const DeviceFacts& device);
+
+// The workspace that an e4m3 output needs, or zero if this plan cannot write one.
+int64_t fp8_workspace_floats(const Params& params, const Plan& plan);
 
 Status forward(const Params& params, const Plan& plan, const DeviceFacts& device, Stream stream);
 

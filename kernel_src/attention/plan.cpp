@@ -67,4 +67,11 @@ Plan make_plan(const Params& p, const DeviceFacts& device) {
   return plan;
 }
 
+int64_t fp8_workspace_floats(const Params& p, const Plan& plan) {
+  const int64_t parts = int64_t{p.batch} * kPeakParts;
+  const bool fits =
+      plan.kernel == Kernel::kWgmma && p.head_size % 16 == 0 && !p.kv_lengths && parts <= INT32_MAX;
+  return fits ? parts : 0;
+}
+
 }  // namespace ltx::attention

@@ -30,6 +30,9 @@ constexpr int wgmma_shared_bytes() {
   return 2 * Tiles::kHeadSize * kRows + 4 * Tiles::kStages * Tiles::kKeys + kBarrierBytes;
 }
 
+// The blocks that look for the largest of a sample's values, for an FP8 output.
+constexpr int kPeakParts = 128;
+
 // All fit Turing's 64 KB.
 template <int D>
 struct MmaTiles {

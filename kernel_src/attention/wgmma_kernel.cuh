@@ -2,6 +2,7 @@
 // all their keys with wgmma, last key first, so that the tiles that need masking come at the start.
 #pragma once
 
+#include "attention/fp8_scale.cuh"
 #include "attention/scheduler.cuh"
 #include "attention/softmax.cuh"
 #include "attention/tiles.h"
@@ -178,10 +179,11 @@ class WgmmaAttention<T, Tiles, kKeyBias>::Consumer : WgmmaAttention {
     shared.v_ring.wait_until_full(v_at);
     issue_values();
     const RowFactors normalize = softmax.finish();
+    const float inverse_scale = p.out_scales ? publish_scale(work, first_query) : 1.0f;
     softmax.write_lse_rows(p, work.sample, work.head, first_query + thread_first_row());
     finish_values();
     normalize.apply(out);
-    store_output(work, first_query);
+    store_output(work, first_query, inverse_scale);
   }
 
   __device__ __forceinline__ void begin_turn() const {
@@ -259,12 +261,17 @@ class WgmmaAttention<T, Tiles, kKeyBias>::Consumer : WgmmaAttention {
     v_at.advance();
   }
 
-  // Each warp stores its own rows, so no warp waits for another.
-  __device__ __forceinline__ void store_output(const Work& work, int first_query) const {
-    const OutputTile& tile = shared.out[warp];
-    const int lane = threadIdx.x % kWarpSize;
-    ptx::wait_for_store_sources();
-    __syncwarp();
+  // The first head writes the scale of an e4m3 output. Returns its inverse.
+  __device__ __forceinline__ float publish_scale(const Work& work, int first_query) const {
+    const float scale = output_scale(p, work.sample);
+    const int lane = threadIdx.x % kWarpSize, query = first_query + lane;
+    if (work.head == 0 && lane < kWarpRows && query < p.queries) {
+      p.out_scales[work.sample * p.queries + query] = scale;
+    }
+    return ptx::reciprocal(scale);
+  }
+
+  __device__ __forceinline__ void stage(const OutputTile& tile, int lane) const {
 #pragma unroll
     for (int step = 0; step < D / 16; ++step) {
       uint32_t words[4];
@@ -272,11 +279,41 @@ class WgmmaAttention<T, Tiles, kKeyBias>::Consumer : WgmmaAttention {
       for (int i = 0; i < 4; ++i) words[i] = pack_pair<T>(out[8 * step + 2 * i], out[8 * step + 2 * i + 1]);
       ptx::store_matrices(tile.address(lane % 16, 2 * step + lane / 16), words);
     }
+  }
+
+  // As e4m3, in the first slab. Of 16 columns a lane has two pairs, and stmatrix wants four neighbours.
+  __device__ __forceinline__ void stage_quantized(const OutputTile& tile, int lane,
+                                                  float inverse_scale) const {
+    const int even_lane = lane / 4 * 4 + lane % 2 * 2;
+    const uint32_t bytes = lane % 4 < 2 ? 0x5410 : 0x7632;
+#pragma unroll
+    for (int step = 0; step < D / 32; ++step) {
+      uint32_t words[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int at = 16 * step + i / 2 * 8 + i % 2 * 2;
+        const Floats<4> four = Floats<4>{out[at], out[at + 1], out[at + 4], out[at + 5]} * inverse_scale;
+        const uint32_t own = pack_four_fp8(four.values);
+        words[i] = __byte_perm(__shfl_sync(kFullWarp, own, even_lane),
+                               __shfl_sync(kFullWarp, own, even_lane + 1), bytes);
+      }
+      ptx::store_matrices(tile.address(lane % 16, 2 * step + lane / 16), words);
+    }
+  }
+
+  // Each warp stores its own rows, so no warp waits for another.
+  __device__ __forceinline__ void store_output(const Work& work, int first_query, float inverse_scale) const {
+    const OutputTile& tile = shared.out[warp];
+    const int lane = threadIdx.x % kWarpSize;
+    ptx::wait_for_store_sources();
+    __syncwarp();
+    p.out_scales ? stage_quantized(tile, lane, inverse_scale) : stage(tile, lane);
     ptx::fence_for_async_readers();
     __syncwarp();
     if (lane == 0) {
 #pragma unroll
       for (int slab = 0; slab < OutputTile::kSlabs; ++slab) {
+        if (slab > 0 && p.out_scales) break;
         ptx::store_box(maps.out, {64 * slab, first_query, work.head, work.sample},
                        tile.address() + slab * OutputTile::kSlabBytes);
       }
@@ -321,21 +358,22 @@ __global__ __launch_bounds__(Block::kThreads,
 template <class T, class Tiles, bool kKeyBias>
 Status launch_wgmma(const Params& p, const DeviceFacts& device, Stream stream) {
   using Block = WgmmaAttention<T, Tiles, kKeyBias>;
-  const int64_t token_stride = int64_t{p.heads} * p.head_size;
-  const Heads out{p.out, p.queries * token_stride, token_stride, p.head_size};
+  const int out_size = p.out_scales ? p.head_size / 2 : p.head_size;  // the map of e4m3 counts pairs
+  const int64_t token_stride = int64_t{p.heads} * out_size;
+  const Heads out{p.out, p.queries * token_stride, token_stride, out_size};
 
   TensorMaps maps;
   Status status;
-  const auto map = [&](CUtensorMap* to, const Heads& from, int tokens, int heads, int box_rows) {
-    const MappedTensor tensor{from.data,
-                              {p.head_size, tokens, heads, p.batch},
-                              {from.token_stride, from.head_stride, from.sample_stride}};
+  const auto map = [&](CUtensorMap* to, const Heads& from, int tokens, int heads, int size, int box_rows) {
+    const MappedTensor tensor{
+        from.data, {size, tokens, heads, p.batch}, {from.token_stride, from.head_stride, from.sample_stride}};
     if (status.ok()) status = make_tensor_map(to, tensor, box_rows);
   };
-  map(&maps.q, p.q, p.queries, p.heads, Block::kQueries);
-  map(&maps.k, p.k, p.keys, p.kv_heads, Block::kKeys);
-  map(&maps.v, p.v, p.keys, p.kv_heads, Block::kKeys);
-  map(&maps.out, out, p.queries, p.heads, kWarpRows);
+  map(&maps.q, p.q, p.queries, p.heads, p.head_size, Block::kQueries);
+  map(&maps.k, p.k, p.keys, p.kv_heads, p.head_size, Block::kKeys);
+  map(&maps.v, p.v, p.keys, p.kv_heads, p.head_size, Block::kKeys);
+  map(&maps.out, out, p.queries, p.heads, out_size, kWarpRows);
+  if (status.ok() && p.out_scales) status = launch_find_peaks<T>(p, stream);
   if (!status.ok()) return status;
 
   const Scheduler scheduler(p, Block::kQueries, device);

@@ -30,6 +30,7 @@ def where(k, fp8_device, monkeypatch):
     for kind in ("PRODUCT", "JOINT"):
         monkeypatch.setattr(k.integrations.choice, f"MIN_{kind}_TOKENS", 32)
         monkeypatch.setattr(k.integrations.choice, f"MIN_{kind}_OUTPUTS", 1)
+    monkeypatch.setattr(k.integrations.choice, "TUNED_HEAD_SIZES", (16, 64, 128))
     return fp8_device
 
 
@@ -56,6 +57,7 @@ def test_an_ltx_step(k, where, dtype, per_token):
     assert fp8_counts(ops) == {
         "adaln_fp8": 4,
         "linear_qkv_fp8": 2,
+        "attention_fp8": 4,
         "linear_to_fp8": 2,
         "linear_fp8": 8,
     }
@@ -72,6 +74,7 @@ def test_a_prefill_is_in_fp8_and_decoding_is_not(k, where, family):
     assert fp8_counts(ops) == {
         "rmsnorm_fp8": 4,
         "linear_qkv_fp8": 2,
+        "attention_fp8": 2,
         "linear_glu_fp8": 2,
         "linear_fp8": 4,
     }
@@ -280,6 +283,6 @@ def test_two_real_layers(k, where):
     assert distance(reference, exact) < 0.1
     if where == "cuda":
         kernels, ops = counted(lambda: update(fp8_copy(k, stock), "cuda", torch.bfloat16))
-        assert ops["linear_fp8"] == 4
+        assert (ops["linear_fp8"], ops["attention_fp8"]) == (4, 2)
         assert distance(kernels, exact) < 1.25 * distance(reference, exact)
         assert distance(kernels, reference) < distance(reference, exact)

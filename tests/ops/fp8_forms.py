@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from tests.accuracy import as_tuple, assert_accurate, poison_next_outputs
+from tests.ops.attention_oracle import written_out
 from tests.ops.linear_forms import GELU, SILU
 from tests.ops.row_ops import EXACT, PLAIN
 
@@ -39,6 +40,28 @@ def uneven(shape, dtype, device):
     """Rows of very different sizes, so that a scale in the wrong place shows."""
     sizes = 2 ** (4 * torch.rand(*shape[:-1], 1, device=device) - 2)
     return (torch.randn(shape, device=device) * sizes).to(dtype)
+
+
+def attention_inputs(sizes, dtype, device):
+    """Four heads on two, and values whose size differs from sample to sample."""
+    batch, queries, keys, head_size = sizes
+    q, k, v = (
+        torch.randn(batch, tokens, heads, head_size, device=device)
+        for tokens, heads in ((queries, 4), (keys, 2), (keys, 2))
+    )
+    gains = 9.0 ** torch.arange(batch, device=device)[:, None, None, None]
+    return q.to(dtype), k.to(dtype), (v * gains).to(dtype)
+
+
+def check_attention(k, q, key, v, mask, causal):
+    """Before it is rounded to e4m3, a sample meets the accuracy rule."""
+    plain = written_out(q, key, v, causal, mask=mask)[0].flatten(2)
+    exact = written_out(q.double(), key.double(), v.double(), causal, mask=mask)[0].flatten(2)
+    largest = exact.abs().amax((1, 2), keepdim=True)
+    slack = (plain.double() - exact).abs().amax((1, 2), keepdim=True) + torch.finfo(q.dtype).eps * largest / 2
+    values, scales = k.ops.fp8.attention_fp8(q, key, v, mask, q.shape[-1] ** -0.5, causal)
+    assert_rounded(values, scales, exact, slack)
+    assert (448 * scales < 2 * v.abs().amax((1, 2, 3))[:, None].float()).all()
 
 
 def plain_product(x, weight, bias):

@@ -8,7 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.accuracy import as_tuple
-from tests.ops.fp8_forms import BY_NAME, FORMS, Inputs, assert_quantized, restored, to_fp8, uneven
+from tests.ops.fp8_forms import (
+    BY_NAME,
+    FORMS,
+    Inputs,
+    assert_quantized,
+    attention_inputs,
+    check_attention,
+    restored,
+    to_fp8,
+    uneven,
+)
 from tests.ops.probes import Calls
 from tests.ops.row_ops import LAYOUTS, random_tensor
 
@@ -84,6 +94,53 @@ def test_norms(k, fp8_device, dtype, width, layout, per_token):
 
 
 @each_dtype
+def test_a_norm_whose_many_rows_share_their_modulation(k, fp8_device, dtype):
+    x, scale, shift = (random_tensor((2, rows, 1104), dtype, fp8_device) for rows in (2001, 1, 1))
+    table = x[0, 0]
+    exact = normalized(x, torch.ones(())) * (1 + scale.double() + table) + shift.double() + table
+    assert_quantized(k.ops.fp8.adaln_fp8(x, scale, table, shift, table, None, 1e-6), exact, 2**-18)
+
+
+# A head size of 24 or 256, or a single query, takes two steps on the GPU.
+@each_dtype
+@pytest.mark.parametrize("head_size", [16, 24, 64, 80, 128, 256])
+@pytest.mark.parametrize(
+    ("queries", "keys", "form"),
+    [(203, 113, "plain"), (401, 401, "causal"), (200, 40, "mask"), (1, 300, "plain")],
+)
+def test_attention(k, fp8_device, dtype, head_size, queries, keys, form):
+    inputs = attention_inputs((3, queries, keys, head_size), dtype, fp8_device)
+    mask = torch.rand(3, 1, 1, keys, device=fp8_device) < 0.7 if form == "mask" else None
+    check_attention(k, *inputs, mask, form == "causal")
+
+
+def test_attention_takes_a_samples_scale_from_its_own_values(k, fp8_device):
+    q, key, v = attention_inputs((4, 70, 300, 64), torch.bfloat16, fp8_device)
+    v = v.clamp(-1, 1).transpose(1, 2).contiguous().transpose(1, 2)
+    v[0], v[1, 299, 1, 63], v[2, 128, 0, 0], v[3, 5, 1, 7] = 0, -448, 450, math.inf
+    values, scales = k.ops.fp8.attention_fp8(q, key, v, None, 0.125, False)
+    assert scales.tolist() == [[each] * 70 for each in (2**-126, 1, 2, math.inf)]
+    back = restored(values, scales)
+    assert not back[0].any() and back[1:3].isfinite().all() and back[3].isnan().all()
+
+
+def test_a_later_token_changes_no_rounding_of_causal_attention(k, fp8_device):
+    q, key, v = attention_inputs((1, 90, 90, 64), torch.bfloat16, fp8_device)
+    v = 1 + v.abs().clamp(max=3)
+    before = restored(*k.ops.fp8.attention_fp8(q, key, v, None, 0.125, True))
+    v[:, -1] = 5000
+    after = restored(*k.ops.fp8.attention_fp8(q, key, v, None, 0.125, True))
+    assert torch.equal(after[:, :-1], before[:, :-1])
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(0, 5), (40, 0)])
+def test_attention_of_nothing(k, fp8_device, queries, keys):
+    inputs = attention_inputs((2, queries, keys, 64), torch.bfloat16, fp8_device)
+    back = restored(*k.ops.fp8.attention_fp8(*inputs, None, 0.125, False))
+    assert back.shape == (2, queries, 256) and not back.any()
+
+
+@each_dtype
 @each_form
 def test_products(k, fp8_device, form, dtype):
     for sizes in ((2, 113, 336, 208), (1, 1, 16, 16), (3, 70, 144, 784)):
@@ -156,10 +213,11 @@ def test_fakes_and_schemas(k, fp8_device):
     with Calls() as calls:
         ops.quantize(x), ops.rmsnorm_fp8(x, row, 1e-6), ops.add_rmsnorm_fp8(x, x, row, 1e-6)
         ops.adaln_fp8(x, x, row, x, row, None, 1e-6)
+        ops.attention_fp8(*attention_inputs((2, 40, 9, 16), torch.float16, fp8_device), None, 0.25, False)
         for form in FORMS:
             form.call(ops, inputs)
     ours = [(function, args) for function, args in calls.seen if function.namespace != "aten"]
-    assert len(ours) == 4 + len(FORMS)
+    assert len(ours) == 5 + len(FORMS)
     for function, args in ours:
         torch.library.opcheck(function, args, test_utils=("test_faketensor", "test_aot_dispatch_dynamic"))
 

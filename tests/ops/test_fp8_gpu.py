@@ -5,7 +5,15 @@ import torch
 
 from tests.accuracy import as_tuple
 from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean, require_memory
-from tests.ops.fp8_forms import BY_NAME, FORMS, Inputs, assert_quantized, uneven
+from tests.ops.fp8_forms import (
+    BY_NAME,
+    FORMS,
+    Inputs,
+    assert_quantized,
+    attention_inputs,
+    check_attention,
+    uneven,
+)
 from tests.ops.linear_forms import ABREAST_TOKENS
 from tools.local import load_kernels
 
@@ -40,6 +48,19 @@ def test_row_ops_replay_and_repeat(k):
     x, new_x = (uneven((2, 37, 2064), torch.bfloat16, "cuda") for _ in range(2))
     assert_replays(call, [x], [new_x])
     assert_repeats(call, [x])
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_attention_over_many_tiles_replays_and_repeats(k, head_size):
+    def call(*heads):
+        return widened(k.ops.fp8.attention_fp8(*heads, None, 0.125, False))
+
+    inputs, new_inputs = (
+        attention_inputs((3, 2500, 2500, head_size), torch.bfloat16, "cuda") for _ in range(2)
+    )
+    check_attention(k, *inputs, None, False)
+    assert_replays(call, inputs, [100 * each for each in new_inputs])
+    assert_repeats(call, inputs)
 
 
 @each_form
@@ -94,6 +115,12 @@ if __name__ == "__main__":
     kernels = load_kernels()
     for width in (48, 2064):
         row_ops(kernels.ops.fp8, uneven((2, 3, width), torch.float16, "cuda"))
+    many = uneven((2, 2001, 1104), torch.float16, "cuda")
+    kernels.ops.fp8.adaln_fp8(many, many[:, :1], many[0, 0], many[:, :1], many[0, 0], None, 1e-6)
+    for size in (48, 128):
+        kernels.ops.fp8.attention_fp8(
+            *attention_inputs((2, 70, 130, size), torch.float16, "cuda"), None, 0.1, False
+        )
     drawn = Inputs.draw(kernels, (2, 70, 144, 400), torch.float16, "cuda")
     for each in FORMS:
         each.call(kernels.ops.fp8, drawn)

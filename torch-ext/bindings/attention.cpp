@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "attention/api.h"
+#include "bindings/quantize.h"
 
 namespace ltx::bindings {
 namespace {
@@ -10,6 +11,10 @@ namespace {
 using torch::headeronly::ScalarType;
 
 constexpr int64_t kMaxCount = 1 << 30;  // leaves the kernels' 32-bit sums room
+
+float* floats_of(const Tensor& tensor) {
+  return static_cast<float*>(tensor.mutable_data_ptr());
+}
 
 // `tensor` itself if the kernels can read it in place, and otherwise a contiguous copy.
 Tensor describe_heads(const DeviceScope& device, const char* name, const Tensor& tensor, const Sizes& sizes,
@@ -42,60 +47,100 @@ attention::Mask describe_mask(const DeviceScope& device, const Tensor& tensor, c
   return mask;
 }
 
+// One call, checked and described; it has no outputs yet.
+class Call {
+ public:
+  Call(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
+       const OptionalTensor& kv_lengths, double scale, bool causal, int64_t window)
+      : device_("q", q), q_(q) {
+    const Sizes sizes = sizes_of(q);
+    require(sizes.size() == 4, "q", "must be [B, S, H, D]");
+    require(k.dim() == 4, "k", "must be [B, S, H, D]");
+    const int64_t batch = sizes[0], queries = sizes[1], heads = sizes[2], head_size = sizes[3];
+    const int64_t keys = k.size(1), kv_heads = k.size(2);
+    require(head_size > 0 && head_size % 8 == 0 && head_size <= attention::kMaxHeadSize, "q",
+            "must have a head size that is a multiple of 8, up to 256");
+    require(batch * queries * heads <= kMaxCount, "q",
+            "must have at most 2^30 heads over all samples and tokens");
+    require(keys <= kMaxCount, "k", "must have at most 2^30 tokens");
+    require(window >= 0, "window", "must not be negative");
+    if (q.numel() == 0) return;
+    require(kv_heads > 0 && heads % kv_heads == 0, "k", "must have a number of heads that divides q's");
+
+    p_.batch = batch;
+    p_.queries = queries;
+    p_.keys = keys;
+    p_.heads = heads;
+    p_.kv_heads = kv_heads;
+    p_.head_size = head_size;
+    p_.dtype = dtype_of("q", q);
+    p_.scale = static_cast<float>(scale);
+    p_.window = window > 0 ? std::min(window, keys) : causal ? keys : 0;
+    const Sizes kv_sizes{batch, keys, kv_heads, head_size};
+    in_use_ = {describe_heads(device_, "q", q, sizes, p_.dtype, &p_.q),
+               describe_heads(device_, "k", k, kv_sizes, p_.dtype, &p_.k),
+               describe_heads(device_, "v", v, kv_sizes, p_.dtype, &p_.v)};
+    if (mask) p_.mask = describe_mask(device_, *mask, {batch, heads, queries, keys});
+    if (kv_lengths) {
+      p_.kv_lengths = lengths_of(device_, *kv_lengths, batch);
+      p_.kv_lengths_stride = kv_lengths->stride(0);
+    }
+  }
+
+  // `sizes` are q's, or have its last two joined.
+  Tensor run(const Sizes& sizes, float* lse, int64_t arch) {
+    Tensor out = allocate(q_, sizes);
+    if (q_.numel() == 0) return out;
+    p_.lse = lse;
+    const DeviceFacts facts = device_.facts(arch);
+    launch(out, attention::make_plan(p_, facts), facts);
+    return out;
+  }
+
+  std::tuple<Tensor, Tensor> run_to_fp8() {
+    const Sizes rows{q_.size(0), q_.size(1)}, sizes{q_.size(0), q_.size(1), q_.size(2) * q_.size(3)};
+    const DeviceFacts facts = device_.facts(0);
+    attention::Plan plan = q_.numel() > 0 ? attention::make_plan(p_, facts) : attention::Plan{};
+    plan.workspace_floats = attention::fp8_workspace_floats(p_, plan);
+    if (plan.workspace_floats == 0) {
+      auto [values, scales, norms] = quantize(run(sizes, nullptr, 0));
+      return {values, scales};
+    }
+    Tensor values = allocate_fp8(q_, sizes), scales = allocate(q_, rows, Dtype::kFloat32);
+    p_.out_scales = floats_of(scales);
+    launch(values, plan, facts);
+    return {values, scales};
+  }
+
+ private:
+  void launch(const Tensor& out, const attention::Plan& plan, const DeviceFacts& facts) {
+    p_.out = out.mutable_data_ptr();
+    if (plan.workspace_floats > 0) {
+      p_.workspace = floats_of(in_use_.emplace_back(allocate(q_, {plan.workspace_floats}, Dtype::kFloat32)));
+    }
+    check("attention", attention::forward(p_, plan, facts, device_.stream()));
+  }
+
+  const DeviceScope device_;
+  const Tensor& q_;
+  attention::Params p_;
+  std::vector<Tensor> in_use_;  // until the launch
+};
+
 }  // namespace
 
 std::tuple<Tensor, Tensor> attention(const Tensor& q, const Tensor& k, const Tensor& v,
                                      const OptionalTensor& mask, const OptionalTensor& kv_lengths,
                                      double scale, bool causal, int64_t window, bool return_lse,
                                      int64_t arch) {
-  const DeviceScope device("q", q);
-  const Sizes sizes = sizes_of(q);
-  require(sizes.size() == 4, "q", "must be [B, S, H, D]");
-  require(k.dim() == 4, "k", "must be [B, S, H, D]");
-  const int64_t batch = sizes[0], queries = sizes[1], heads = sizes[2], head_size = sizes[3];
-  const int64_t keys = k.size(1), kv_heads = k.size(2);
-  require(head_size > 0 && head_size % 8 == 0 && head_size <= attention::kMaxHeadSize, "q",
-          "must have a head size that is a multiple of 8, up to 256");
-  require(batch * queries * heads <= kMaxCount, "q",
-          "must have at most 2^30 heads over all samples and tokens");
-  require(keys <= kMaxCount, "k", "must have at most 2^30 tokens");
-  require(window >= 0, "window", "must not be negative");
+  Call call(q, k, v, mask, kv_lengths, scale, causal, window);
+  Tensor lse = allocate(q, return_lse ? Sizes{q.size(0), q.size(2), q.size(1)} : Sizes{0}, Dtype::kFloat32);
+  return {call.run(sizes_of(q), return_lse ? floats_of(lse) : nullptr, arch), lse};
+}
 
-  Tensor out = allocate(q, sizes);
-  Tensor lse = allocate(q, return_lse ? Sizes{batch, heads, queries} : Sizes{0}, Dtype::kFloat32);
-  if (q.numel() == 0) return {out, lse};
-  require(kv_heads > 0 && heads % kv_heads == 0, "k", "must have a number of heads that divides q's");
-
-  attention::Params p;
-  p.batch = batch;
-  p.queries = queries;
-  p.keys = keys;
-  p.heads = heads;
-  p.kv_heads = kv_heads;
-  p.head_size = head_size;
-  p.dtype = dtype_of("q", q);
-  p.scale = static_cast<float>(scale);
-  p.window = window > 0 ? std::min(window, keys) : causal ? keys : 0;
-  p.out = out.mutable_data_ptr();
-  p.lse = return_lse ? static_cast<float*>(lse.mutable_data_ptr()) : nullptr;
-  const Sizes kv_sizes{batch, keys, kv_heads, head_size};
-  std::vector<Tensor> in_use{describe_heads(device, "q", q, sizes, p.dtype, &p.q),
-                             describe_heads(device, "k", k, kv_sizes, p.dtype, &p.k),
-                             describe_heads(device, "v", v, kv_sizes, p.dtype, &p.v)};
-  if (mask) p.mask = describe_mask(device, *mask, {batch, heads, queries, keys});
-  if (kv_lengths) {
-    p.kv_lengths = lengths_of(device, *kv_lengths, batch);
-    p.kv_lengths_stride = kv_lengths->stride(0);
-  }
-
-  const DeviceFacts facts = device.facts(arch);
-  const attention::Plan plan = attention::make_plan(p, facts);
-  if (plan.workspace_floats > 0) {
-    in_use.push_back(allocate(q, {plan.workspace_floats}, Dtype::kFloat32));
-    p.workspace = static_cast<float*>(in_use.back().mutable_data_ptr());
-  }
-  check("attention", attention::forward(p, plan, facts, device.stream()));
-  return {out, lse};
+std::tuple<Tensor, Tensor> attention_fp8(const Tensor& q, const Tensor& k, const Tensor& v,
+                                         const OptionalTensor& mask, double scale, bool causal) {
+  return Call(q, k, v, mask, {}, scale, causal, 0).run_to_fp8();
 }
 
 }  // namespace ltx::bindings

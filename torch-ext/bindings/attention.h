@@ -13,6 +13,10 @@ std::tuple<Tensor, Tensor> attention(const Tensor& q, const Tensor& k, const Ten
                                      double scale, bool causal, int64_t window, bool return_lse,
                                      int64_t arch);
 
+// Returns [B, S, H * D] values in e4m3, and a scale for each token.
+std::tuple<Tensor, Tensor> attention_fp8(const Tensor& q, const Tensor& k, const Tensor& v,
+                                         const OptionalTensor& mask, double scale, bool causal);
+
 // For tests with no GPU; it is in both variants. Returns (kernel, shared bytes, splits).
 std::tuple<int64_t, int64_t, int64_t> attention_plan(int64_t batch, int64_t queries, int64_t keys,
                                                      int64_t heads, int64_t kv_heads, int64_t head_size,

@@ -8,8 +8,10 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from ..ops.unchecked import attention
-from .choice import takes_our_attention
+from . import fp8
+from .choice import takes_fp8, takes_our_attention
 from .forwards import Patch, code_objection, defining_class
+from .fp8 import Quantized
 from .hidden import Hidden, Modulation, add_projection
 from .plain import bare_patch, is_idle_dropout
 from .products import project, project_kv, project_qkv
@@ -35,7 +37,7 @@ class ProcessorPatch(Patch):
             processor.__call__, processor, module, (signature,), cls.processor_reads
         )
 
-    def heads(self, *args: Any, **kwargs: Any) -> Tensor | None:
+    def heads(self, *args: Any, **kwargs: Any) -> Tensor | Quantized | None:
         """All of the call but the output projection, or None if the call is one for the stock code."""
         raise NotImplementedError
 
@@ -43,11 +45,11 @@ class ProcessorPatch(Patch):
         attended = self.heads(*args, **kwargs)
         return self.stock(*args, **kwargs) if attended is None else self.output(attended)
 
-    def output(self, attended: Tensor) -> Tensor:
+    def output(self, attended: Tensor | Quantized) -> Tensor:
         projection, dropout = self.module.to_out
         return dropout(project(projection, attended, self.fp8))
 
-    def add_output(self, residual: Tensor, gate: Modulation | None, attended: Tensor) -> Hidden:
+    def add_output(self, residual: Tensor, gate: Modulation | None, attended: Tensor | Quantized) -> Hidden:
         projection, dropout = self.module.to_out
         if not is_idle_dropout(dropout):
             return Hidden(residual, self.output(attended), gate)
@@ -80,6 +82,19 @@ class ProcessorPatch(Patch):
         if self.has_default_backend() and takes_our_attention(query, key, value, mask):
             return attention(query, key, value, mask, None, query.shape[-1] ** -0.5, False, 0, False, 0)[0]
         return self.attend_as_stock(query, key, value, mask).to(query.dtype)
+
+    def attend_for_output(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+    ) -> Tensor | Quantized:
+        """The heads side by side, in FP8 if the output projection takes that."""
+        if (
+            self.fp8
+            and self.has_default_backend()
+            and takes_our_attention(query, key, value, mask)
+            and takes_fp8(query[:, :, 0], self.module.to_out[0])
+        ):
+            return fp8.attend(query, key, value, mask, query.shape[-1] ** -0.5, False)
+        return self.attend(query, key, value, mask).flatten(2)
 
     def has_default_backend(self) -> bool:
         """Our kernel stands in for the default backend alone: any other is the user's choice."""

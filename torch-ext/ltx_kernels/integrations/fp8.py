@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops.fp8 import linear_fp8, linear_glu_fp8, linear_qkv_fp8, linear_to_fp8
+from ..ops.fp8 import attention_fp8, linear_fp8, linear_glu_fp8, linear_qkv_fp8, linear_to_fp8
 from .fp8_weights import fp8_weight
 
 
@@ -30,6 +30,13 @@ class Quantized(NamedTuple):
     @property
     def is_float16(self) -> bool:
         return self.dtype == torch.float16
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool
+) -> Quantized:
+    """From `[B, S, H, D]` tensors, to the heads side by side."""
+    return Quantized(query.dtype, *attention_fp8(query, key, value, mask, scale, causal))
 
 
 def _operands(*layers: Any) -> list[Tensor | None]:

@@ -42,8 +42,8 @@ BYSTANDERS = frozenset(
 SILU_CLASSES = ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation")
 
 
-def _project_onto(residual: Tensor, layer: nn.Module, x: Tensor, fp8: bool) -> Tensor | None:
-    is_ours = (fp8 and takes_fp8(x, layer)) or not keeps_torch_product(x)
+def _project_onto(residual: Tensor, layer: nn.Module, x: Tensor | Quantized, fp8: bool) -> Tensor | None:
+    is_ours = isinstance(x, Quantized) or (fp8 and takes_fp8(x, layer)) or not keeps_torch_product(x)
     return project_onto(residual, layer, x, fp8) if is_ours else None
 
 
@@ -144,7 +144,7 @@ class Attention(_TakesCache):
         position_embeddings: Any,
         attention_mask: Tensor | None,
         **kwargs: Any,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor | Quantized, Tensor | None]:
         """All but the output projection."""
         attn = self.module
         cache = kwargs.pop(self.cache_name, None)
@@ -158,6 +158,8 @@ class Attention(_TakesCache):
             key, value = cache.update(key, value, attn.layer_idx, **extras)
 
         attended, weights = self._attend(query, key, value, attention_mask, kwargs)
+        if isinstance(attended, Quantized):
+            return attended, weights
         return attended.reshape(*heads[:2], -1).contiguous(), weights
 
     def takes_quantized(self, x: Tensor) -> bool:
@@ -166,7 +168,7 @@ class Attention(_TakesCache):
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, extras: dict[str, Any]
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor | Quantized, Tensor | None]:
         """Our kernel stands in for sdpa alone: any other implementation is the user's choice."""
         attn = self.module
         attend = self.source.ALL_ATTENTION_FUNCTIONS.get_interface(
@@ -181,6 +183,8 @@ class Attention(_TakesCache):
             if takes_our_attention(q, k, v, mask):
                 causal = is_causal_call(attn, q.shape[1], mask, extras.get("is_causal"))
                 k, v = align_keys(q, k, v, causal)
+                if self.fp8 and takes_fp8(q[:, :, 0], attn.o_proj):
+                    return fp8.attend(q, k, v, mask, attn.scaling, causal), None
                 return attention(q, k, v, mask, None, attn.scaling, causal, 0, False, 0)[0], None
         return attend(
             attn, query, key, value, mask, dropout=dropout, scaling=attn.scaling, **self.window(), **extras

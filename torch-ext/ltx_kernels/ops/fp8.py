@@ -26,6 +26,11 @@ def _like_rows_and_sum(x: Tensor, *_: object) -> tuple[Tensor, ...]:
     return (*_like_rows(x), x.new_empty(x.shape))
 
 
+def _like_joined_heads(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    values = q.new_empty((*q.shape[:2], q.shape[2] * q.shape[3]), dtype=fp8.E4M3)
+    return values, _per_row(values)
+
+
 def _like_product(x: Tensor, x_scales: Tensor, weight: Tensor, *others: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=fp8.output_dtype(others[-1]))
 
@@ -44,6 +49,7 @@ quantize = _register(fp8.quantize, _like_rows)
 rmsnorm_fp8 = _register(fp8.rmsnorm_fp8, _like_rows)
 add_rmsnorm_fp8 = _register(fp8.add_rmsnorm_fp8, _like_rows_and_sum)
 adaln_fp8 = _register(fp8.adaln_fp8, _like_rows)
+attention_fp8 = _register(fp8.attention_fp8, _like_joined_heads)
 
 linear_fp8 = _register(fp8.linear_fp8, _like_product)
 linear_qkv_fp8 = _register(fp8.linear_qkv_fp8, _like_qkv)

@@ -69,6 +69,10 @@ def _matrices(new: Draw, *shape: int) -> tuple[Tensor]:
     return (a,)
 
 
+def _restored(rows: tuple[Tensor, ...]) -> Tensor:
+    return rows[0].float() * rows[1][..., None]
+
+
 _QR: dict[str, Any] = {"ours": qr, "stock": torch.linalg.qr, "dtypes": (torch.float32,)}
 _FP8: dict[str, Any] = {"path": "fp8", "dtypes": (torch.bfloat16,), "only_on": HOPPER}
 
@@ -191,7 +195,15 @@ PROBES = (
         inputs=lambda new: (new(4096, 4096), new(4096)),
         ours=lambda x, weight: fp8.rmsnorm_fp8(x, weight, EPS),
         stock=lambda x, weight: stock.quantize(stock.rmsnorm(x, weight)),
-        judged=lambda rows: rows[0].float() * rows[1][:, None],
+        judged=_restored,
+        **_FP8,
+    ),
+    Probe(
+        name="attention to e4m3",
+        inputs=lambda new: new(3, *VIDEO, 32, 64).unbind(),
+        ours=lambda q, k, v: fp8.attention_fp8(q, k, v, None, q.shape[-1] ** -0.5, False),
+        stock=stock.attention_fp8,
+        judged=_restored,
         **_FP8,
     ),
     Probe(

@@ -65,7 +65,11 @@ def group_norm(x: Tensor, offset: Tensor, weight: Tensor, bias: Tensor) -> Tenso
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """The oracle's rows, in fp32, are not rounded."""
     scales = x.abs().amax(-1).float() / LARGEST
-    return (x / scales[:, None]).to(x.dtype if x.dtype == torch.float32 else E4M3), scales
+    return (x / scales[..., None]).to(x.dtype if x.dtype == torch.float32 else E4M3), scales
+
+
+def attention_fp8(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize(attention(q, k, v).flatten(2))
 
 
 def linear_fp8(x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor) -> Tensor:

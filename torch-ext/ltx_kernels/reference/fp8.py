@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from . import norms
+from .attention import attention
 from .linear import NO_ACTIVATION, activate
 
 E4M3 = torch.float8_e4m3fn
 LARGEST = 448.0
 MAX_WIDTH = 32768
+FRACTION_BITS = 0x7FFFFF  # of fp32
 ROUNDING_MARGIN = 1.25  # x and w may each have grown by a sixteenth
 
 Rows = tuple[Tensor, Tensor, Tensor]  # values, scales and L2 norms
@@ -64,6 +68,17 @@ def adaln_fp8(
     return _quantize(
         norms.adaln(x.float(), scale, scale_table, shift, shift_table, weight, eps, False), x.dtype
     )
+
+
+def attention_fp8(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool
+) -> tuple[Tensor, Tensor]:
+    """The heads side by side. They are averages of v, so a sample's scale is the power of two that fits v."""
+    magnitudes = v.flatten(1).float().abs().nan_to_num(nan=0.0, posinf=math.inf)
+    least = _scale_for(torch.nn.functional.pad(magnitudes, (0, 1)).amax(1))
+    scales = ((least.view(torch.int32) + FRACTION_BITS) & ~FRACTION_BITS).view(torch.float32)
+    out = attention(q.float(), k, v, mask, None, scale, causal, 0, False, 0)[0].flatten(2)
+    return _round(out / scales[:, None, None]), scales[:, None].expand(out.shape[:2])
 
 
 def _project(

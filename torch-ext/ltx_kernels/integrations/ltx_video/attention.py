@@ -9,6 +9,7 @@ from torch import Tensor
 from ...ops.unchecked import norm_rope_qk, rope_qk
 from ..choice import takes_fp8
 from ..diffusers_attention import DispatchingPatch
+from ..fp8 import Quantized
 from ..norms import fusable_qk_norms
 from ..plain import are_alike
 from .rotary import tables_for
@@ -30,14 +31,14 @@ class Attention(DispatchingPatch):
         attention_mask: Tensor | None = None,
         image_rotary_emb: tuple[Tensor, Tensor] | None = None,
         **kwargs: Any,
-    ) -> Tensor | None:
+    ) -> Tensor | Quantized | None:
         if kwargs or not self.has_stock_processor():
             return None
         query, key, value = self.project(hidden_states, encoder_hidden_states)
         query, key = self._norm_and_rotate(query, key, image_rotary_emb)
         heads = self.module.heads
         query, key, value = [each.view(*each.shape[:2], heads, -1) for each in (query, key, value)]
-        return self.attend(query, key, value, self.mask_of_heads(attention_mask, key)).flatten(2)
+        return self.attend_for_output(query, key, value, self.mask_of_heads(attention_mask, key))
 
     def takes_quantized(self, x: Tensor) -> bool:
         """As self-attention's input."""
