@@ -42,7 +42,7 @@ struct Params {
   int window = 0;
 };
 
-enum class Kernel { kPlain, kMma, kWgmma, kDecode };
+enum class Kernel { kPlain, kMma, kWgmma, kDecode, kTcgen05 };
 
 struct Plan {
   Kernel kernel = Kernel::kPlain;

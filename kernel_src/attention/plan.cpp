@@ -52,12 +52,15 @@ Plan make_plan(const Params& p, const DeviceFacts& device) {
     plan.splits = decode_splits(p, rows, device);
     if (plan.splits > 1)
       plan.workspace_floats = p.batch * rows * p.kv_heads * plan.splits * (p.head_size + 1);
+  } else if (device.arch == 100 && fits_wgmma(p)) {
+    plan.kernel = Kernel::kTcgen05;
   } else {
     plan.kernel = device.arch == 90 && fits_wgmma(p) ? Kernel::kWgmma : Kernel::kMma;
   }
   plan.shared_bytes = dispatch_head_size(plan.padded_size, [&](auto size) {
     constexpr int D = decltype(size)::value;
     if (plan.kernel == Kernel::kWgmma) return wgmma_shared_bytes<WgmmaTiles<D>>();
+    if (plan.kernel == Kernel::kTcgen05) return Tcgen05Tiles<D>::kSharedBytes;
     if (plan.kernel == Kernel::kMma) {
       return p.mask.data ? mma_shared_bytes<MaskedMmaTiles<D>>() : mma_shared_bytes<MmaTiles<D>>();
     }

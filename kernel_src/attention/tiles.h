@@ -30,6 +30,23 @@ constexpr int wgmma_shared_bytes() {
   return 2 * Tiles::kHeadSize * kRows + 4 * Tiles::kStages * Tiles::kKeys + kBarrierBytes;
 }
 
+template <int D>
+struct Tcgen05Tiles {
+  static constexpr int kHeadSize = D;
+  static constexpr int kGroups = 2, kGroupQueries = 128;
+  static constexpr int kKeys = 128;
+  static constexpr int kStages = D == 64 ? 4 : 2;  // of keys, and of values
+  static constexpr int kQueries = kGroups * kGroupQueries, kBarrierBytes = 512;
+  static constexpr int kSharedBytes =
+      2 * D * (kQueries + 2 * kStages * kKeys) + 2 * 64 * kQueries + 4 * kStages * kKeys + kBarrierBytes;
+
+  // Tensor memory. Wide heads leave room for one tile of scores, at which the groups take turns.
+  static constexpr bool kSharesScores = D > 64;
+  static constexpr int score_column(int group) { return kSharesScores ? 0 : group * kKeys; }
+  static constexpr int weight_column(int group) { return score_column(kGroups - 1) + kKeys + group * kKeys / 2; }
+  static constexpr int output_column(int group) { return weight_column(kGroups) + group * D; }
+};
+
 // All fit Turing's 64 KB.
 template <int D>
 struct MmaTiles {

@@ -85,7 +85,7 @@ struct StepParams : Params {
   Append append;
 };
 
-enum class Kernel { kPlain, kMma, kWgmma, kGemv };
+enum class Kernel { kPlain, kMma, kWgmma, kGemv, kTcgen05 };
 
 struct Plan {
   Kernel kernel = Kernel::kPlain;

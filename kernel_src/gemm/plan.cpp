@@ -26,9 +26,27 @@ bool fits_tensor_cores(const Params& p, const DeviceFacts& device) {
   return fits;
 }
 
+// The width that takes the least time over all rounds.
+Plan plan_tcgen05(const Params& p, const DeviceFacts& device) {
+  using Tiles = Tcgen05Tiles;
+  constexpr int kPerTile = 64;  // the weights' loads, counted in tokens: an estimate, never measured
+  const bool gates_are_close = p.tokens_per_gate > 1 && p.tokens_per_gate < Tiles::kMaxTokens;
+  Plan best{Kernel::kTcgen05, false, 0, Tiles::kSharedBytes};
+  int64_t least = std::numeric_limits<int64_t>::max();
+  for (int tokens = gates_are_close ? kMinTokensPerGate : Tiles::kMaxTokens; tokens > 0;
+       tokens -= Tiles::kStripTokens) {
+    static_assert(kMinTokensPerGate % Tiles::kStripTokens == 0);
+    const int64_t units = int64_t{ceil_div(p.tokens, tokens)} * ceil_div(feature_tiles(p), Tiles::kPair);
+    const int64_t cost = ceil_div(units, device.multiprocessors / Tiles::kPair) * (tokens + kPerTile);
+    if (cost < least) least = cost, best.tile_tokens = tokens;
+  }
+  return best;
+}
+
 template <bool kFp8>
 Plan plan_tiles(const Params& p, const DeviceFacts& device) {
   if (!fits_tensor_cores(p, device)) return {Kernel::kPlain, false, PlainTiles::kTokens, 0};
+  if (!kFp8 && device.arch == 100 && has_aligned_outputs(p)) return plan_tcgen05(p, device);
   if (device.arch != 90 || !has_aligned_outputs(p)) {
     return {Kernel::kMma, device.arch < 80, MmaTiles::kTokens, MmaTiles::kSharedBytes};
   }

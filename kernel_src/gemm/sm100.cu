@@ -1,0 +1,12 @@
+#include "gemm/launchers.h"
+#include "gemm/tcgen05_kernel.cuh"
+
+namespace ltx::gemm {
+
+Status launch_sm100(const StepParams& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
+  return dispatch_half_dtype(p.dtype, [&](auto element) {
+    return launch_tcgen05<decltype(element)>(p, plan.tile_tokens, device, stream);
+  });
+}
+
+}  // namespace ltx::gemm
