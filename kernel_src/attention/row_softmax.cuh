@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/softmax.cuh"
+#include "ptx/opaque.cuh"
 
 namespace ltx::attention {
 
@@ -40,7 +41,8 @@ struct RowSoftmax {
       const float first = ptx::exp2(fmaf(scores[i], scale, -reference));
       const float second = ptx::exp2(fmaf(scores[i + 1], scale, -reference));
       sums[i % kChains] += first, sums[i % kChains + 1] += second;
-      weights[i / 2] = pack_pair<T>(first, second);
+      // Or the compiler carries the two halves apart to their use, for three more instructions a pair.
+      weights[i / 2] = ptx::opaque(pack_pair<T>(first, second));
     }
     total = fmaf(total, shrink, sum(sums));
     return shrink;

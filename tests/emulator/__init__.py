@@ -111,11 +111,14 @@ class Emulated:
     sources: list[str]
 
     @contextlib.contextmanager
-    def running(self, k, *, reverse=False, arch=90, multiprocessors=4):
-        """`reverse` runs blocks, warps and lanes from last to first."""
+    def running(self, k, *, reverse=False, prompt=False, arch=90, multiprocessors=4):
+        """`reverse` runs blocks, warps and lanes from last to first.
+
+        `prompt` does the work of TMA and tcgen05 when it is issued, and not as late as it can.
+        """
         schemas = [str(getattr(k._ops.ops, name).default._schema).split("::", 1) for name in self.ops]
         binary, emulated = _load(tuple(schema for _, schema in schemas), tuple(self.sources))
-        binary.configure_emulator(reverse, arch, multiprocessors)
+        binary.configure_emulator(reverse, prompt, arch, multiprocessors)
         with torch.library._scoped_library(schemas[0][0], "IMPL") as library:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")

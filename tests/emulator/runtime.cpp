@@ -4,6 +4,7 @@
 #include <ucontext.h>
 
 #include <cstdio>
+#include <deque>
 #include <memory>
 #include <vector>
 
@@ -35,11 +36,13 @@ struct Fiber {
   const std::function<bool()>* condition = nullptr;
   std::vector<Copy> copies;
   int open_group = 0;
+  std::deque<std::function<void()>> background;
 };
 
 struct Block {
   Fiber fibers[kMaxThreads];
-  alignas(128) char shared_memory[kMaxSharedBytes];
+  alignas(1024) char shared_memory[kMaxSharedBytes];
+  TensorMemory tensor_memory;
   bool finished = true;
 };
 
@@ -51,12 +54,8 @@ Offer exchanged[kLanes];
 void* scheduler[5];
 const std::function<void()>* running_kernel;
 int current;
-bool reversed;
+bool reversed, prompt;
 int arch = 90, multiprocessors = 4;
-
-void require(bool condition, const char* problem) {
-  if (!condition) fprintf(stderr, "block %u, thread %d: %s\n", blockIdx.x, current, problem), abort();
-}
 
 // These are swapcontext without its system call.
 [[gnu::noinline]] void jump(void** to) {
@@ -155,6 +154,16 @@ bool run_block() {
   }
 }
 
+// One piece of the first thread that has any, so that the last thread's work is as late as it can be.
+bool run_background() {
+  for (int i = 0; i < cluster_blocks * threads; ++i) {
+    const int thread = nth(i, cluster_blocks * threads);
+    auto& queue = cluster[thread / threads].fibers[thread % threads].background;
+    if (!queue.empty()) return queue.front()(), queue.pop_front(), true;
+  }
+  return false;
+}
+
 void run_cluster(unsigned first_block) {
   Block* const end = cluster + cluster_blocks;
   for (Block* block = cluster; block < end; ++block) {
@@ -173,12 +182,19 @@ void run_cluster(unsigned first_block) {
     if (std::all_of(cluster, end, [](auto& block) { return all_reached(block, State::kInCluster); })) {
       std::for_each(cluster, end, wake);
     } else {
-      require(ran, "threads wait for ever");
+      require(ran || run_background(), "threads wait for ever");
     }
   }
+  require(!run_background(), "a block left before its copies or products were done");
+  require(std::none_of(cluster, end, [](auto& block) { return block.tensor_memory.allocated; }),
+          "tensor memory was not freed");
 }
 
 }  // namespace
+
+void require(bool condition, const char* problem) {
+  if (!condition) fprintf(stderr, "block %u, thread %d: %s\n", blockIdx.x, current, problem), abort();
+}
 
 cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
   gridDim = config.gridDim, blockDim = config.blockDim;
@@ -241,6 +257,22 @@ void finish_copies(int pending_groups) {
   fiber.copies.erase(fiber.copies.begin(), copy);
 }
 
+void in_background(std::function<void()> work) {
+  prompt ? work() : fibers[current].background.push_back(std::move(work));
+}
+
+void wait_for_background() {
+  wait_until([&queue = fibers[current].background] { return queue.empty(); });
+}
+
+TensorMemory& tensor_memory(int block) {
+  return cluster[block].tensor_memory;
+}
+
+int block_rank() {
+  return rank;
+}
+
 int lane() {
   return current % kLanes;
 }
@@ -269,8 +301,9 @@ const Offer* exchange(unsigned mask, const void* data, size_t bytes) {
 
 extern "C" {
 
-[[gnu::visibility("default")]] void configure_emulator(bool reversed, int arch, int multiprocessors) {
-  emulator::reversed = reversed, emulator::arch = arch, emulator::multiprocessors = multiprocessors;
+[[gnu::visibility("default")]] void configure_emulator(bool reversed, bool prompt, int arch, int multiprocessors) {
+  emulator::reversed = reversed, emulator::prompt = prompt;
+  emulator::arch = arch, emulator::multiprocessors = multiprocessors;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {

@@ -30,9 +30,18 @@ struct Offer {
   alignas(16) char bytes[64];
 };
 
+struct TensorMemory {
+  uint32_t cells[128][512];
+  bool allocated;
+};
+
+// Ends the process unless the condition holds.
+void require(bool condition, const char* problem);
 cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& kernel);
 void* dynamic_shared();
 int lane();
+int block_rank();
+TensorMemory& tensor_memory(int rank);
 void sync_block();
 void sync_cluster();
 // For what another warp or block has to bring about. If none does, the process ends.
@@ -45,6 +54,9 @@ void* shared_pointer(uint32_t address, size_t bytes);
 void start_copy(uint32_t to, const void* from, size_t bytes);
 void commit_copies();
 void finish_copies(int pending_groups);
+// What TMA or the tensor cores do for this thread, in its order: at once, or only when no thread can go on.
+void in_background(std::function<void()> work);
+void wait_for_background();
 // Waits for the lanes in `mask`. Their offers can be read until the caller next waits.
 const Offer* exchange(unsigned mask, const void* data, size_t bytes);
 
@@ -80,6 +92,15 @@ template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return __shfl_sync(mask, value, emulator::lane() ^ distance);
 }
+
+inline bool __any_sync(unsigned mask, bool vote) {
+  const emulator::Offer* votes = emulator::exchange(mask, &vote, sizeof(vote));
+  return std::any_of(votes, votes + 32, [](auto& each) { return each.bytes[0] == 1; });
+}
+
+// Templates that are parsed here but never run name these.
+bool __all_sync(unsigned mask, bool vote);
+uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector);
 
 // clang-format off
 inline float __uint_as_float(uint32_t x) { return emulator::bits_of<float>(x); }

@@ -12,6 +12,10 @@ void load_or_zero(uint32_t (&words)[4], const void* address, bool wanted) {
   memcpy(words, &loaded, sizeof(loaded));
 }
 
+inline int32_t load_fresh(const int32_t* address) {
+  return *address;
+}
+
 inline void prefetch_line_to_l2(const void*) {}
 inline void prefetch_to_l2(const void*, uint32_t) {}
 

@@ -5,20 +5,25 @@ namespace ltx::ptx {
 // A phase ends when no arrival and no byte is outstanding. Bytes may come before they are expected.
 struct Barrier {
   int32_t bytes;
-  uint8_t arrivals, pending, parity;
+  uint32_t arrivals : 15, pending : 15, parity : 1;
 
   static Barrier& at(uint32_t address) {
     return *static_cast<Barrier*>(emulator::shared_pointer(address, 8));
   }
 
   void count(int arrived, int expected_bytes) {
+    emulator::require(arrived <= pending, "more arrivals than a barrier's phase takes");
     pending -= arrived, bytes += expected_bytes;
     if (pending == 0 && bytes == 0) pending = arrivals, parity ^= 1;
   }
 };
 
-inline void init_barrier(uint32_t barrier, uint8_t arrivals) {
+inline void init_barrier(uint32_t barrier, uint32_t arrivals) {
   Barrier::at(barrier) = {0, arrivals, arrivals, 0};
+}
+
+inline void arrive(uint32_t barrier, bool wanted = true) {
+  if (wanted) Barrier::at(barrier).count(1, 0);
 }
 
 inline void arrive_expecting(uint32_t barrier, uint32_t bytes) {

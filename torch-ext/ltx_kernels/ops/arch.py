@@ -1,11 +1,24 @@
-"""A switch that makes `attention` and `linear` run an older card's kernels, so that tests can."""
+"""Makes `attention` and `linear` run an older card's kernels: in tests, and where a card's own are off."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
 
-forced = 0
+from torch import Tensor
+
+from . import paths
+
+OWN, MMA = 0, 80
+
+forced = OWN
+
+
+def for_path(path: str, x: Tensor) -> int:
+    """For a public op. Patches pass `OWN`: they reach a large product or prefill only if its path is on."""
+    if forced or not x.is_cuda or paths.major(x.device) != paths.BLACKWELL:
+        return forced
+    return OWN if paths.takes(path, x.device) else MMA
 
 
 @contextlib.contextmanager

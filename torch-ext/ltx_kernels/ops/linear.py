@@ -34,4 +34,5 @@ def linear(
         if extra is not None:
             checks.same_dtype(name, extra, x)
             checks.broadcasts(name, extra, (*x.shape[:-1], weight.shape[0]))
-    return unchecked.linear(x, weight, bias, ACTIVATIONS.index(activation), gate, None, residual, arch.forced)
+    kernels = arch.for_path("product", x)
+    return unchecked.linear(x, weight, bias, ACTIVATIONS.index(activation), gate, None, residual, kernels)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 HOPPER = 9
+BLACKWELL = 10  # on 10.0, `attention` and `product` are the tcgen05 kernels
 
 # The compute capabilities, by major number, on which each path has been tested and timed.
 PROVEN_ON: dict[str, tuple[int, ...]] = {
