@@ -2,7 +2,6 @@
 #pragma once
 
 #include "attention/softmax.cuh"
-#include "ptx/opaque.cuh"
 
 namespace ltx::attention {
 
@@ -41,8 +40,7 @@ struct RowSoftmax {
       const float first = ptx::exp2(fmaf(scores[i], scale, -reference));
       const float second = ptx::exp2(fmaf(scores[i + 1], scale, -reference));
       sums[i % kChains] += first, sums[i % kChains + 1] += second;
-      // Or the compiler carries the two halves apart to their use, for three more instructions a pair.
-      weights[i / 2] = ptx::opaque(pack_pair<T>(first, second));
+      weights[i / 2] = round_pair(first, second);
     }
     total = fmaf(total, shrink, sum(sums));
     return shrink;
@@ -50,6 +48,16 @@ struct RowSoftmax {
 
  private:
   static constexpr int kChains = 4;  // of instructions that do not wait for each other
+
+  // For sm_100, nvcc 13.0 gives pack_pair three instructions, and this one.
+  __device__ __forceinline__ static uint32_t round_pair(float first, float second) {
+    const auto bits = [](auto pair) { return reinterpret_cast<const uint32_t&>(pair); };
+    if constexpr (std::is_same_v<T, __half>) {
+      return bits(__floats2half2_rn(first, second));
+    } else {
+      return bits(__floats2bfloat162_rn(first, second));
+    }
+  }
 };
 
 }  // namespace ltx::attention

@@ -188,10 +188,9 @@ struct Tcgen05Attention {
           if (ptx::elect_one()) {
 #pragma unroll
             for (int step = 0; step < kKeys / 16; ++step) {
-              ptx::multiply<1>(memory + Tiles::output_column(group),
-                               memory + Tiles::weight_column(group) + 8 * step,
-                               v + 16 * step * ptx::kSwizzleBytes, kShape,
-                               step > 0 || tile < seen[group].end - 1);
+              ptx::multiply<1>(
+                  memory + Tiles::output_column(group), memory + Tiles::weight_column(group) + 8 * step,
+                  v + 16 * step * ptx::kSwizzleBytes, kShape, step > 0 || tile < seen[group].end - 1);
             }
             release_after_products<1>(shared.weight_ring[group], weight_at[group]);
           }
@@ -365,9 +364,10 @@ class Tcgen05Attention<T, Tiles>::Group : Tcgen05Attention {
 };
 
 template <class Block>
-__global__ __launch_bounds__(Block::kThreads, 1) void tcgen05_attention(
-    const __grid_constant__ Params p, const __grid_constant__ Tcgen05Maps maps,
-    const __grid_constant__ Scheduler scheduler) {
+__global__ __launch_bounds__(Block::kThreads,
+                             1) void tcgen05_attention(const __grid_constant__ Params p,
+                                                       const __grid_constant__ Tcgen05Maps maps,
+                                                       const __grid_constant__ Scheduler scheduler) {
   auto& shared = swizzled_shared<typename Block::Shared>();
   // The shuffle tells the compiler that it is uniform.
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
@@ -403,7 +403,8 @@ Status launch_tcgen05(const Params& p, const DeviceFacts& device, Stream stream)
   Status status;
   const auto describe = [&](CUtensorMap& map, Heads from, int tokens, int heads, int box_rows) {
     const auto [data, sample_stride, token_stride, head_stride] = from;
-    const MappedTensor tensor{data, {p.head_size, tokens, heads, p.batch}, {token_stride, head_stride, sample_stride}};
+    const MappedTensor tensor{
+        data, {p.head_size, tokens, heads, p.batch}, {token_stride, head_stride, sample_stride}};
     if (status.ok()) status = make_tensor_map(&map, tensor, box_rows);
   };
   const int64_t width = int64_t{p.heads} * p.head_size;

@@ -43,7 +43,9 @@ struct Tcgen05Tiles {
   // Tensor memory. Wide heads leave room for one tile of scores, at which the groups take turns.
   static constexpr bool kSharesScores = D > 64;
   static constexpr int score_column(int group) { return kSharesScores ? 0 : group * kKeys; }
-  static constexpr int weight_column(int group) { return score_column(kGroups - 1) + kKeys + group * kKeys / 2; }
+  static constexpr int weight_column(int group) {
+    return score_column(kGroups - 1) + kKeys + group * kKeys / 2;
+  }
   static constexpr int output_column(int group) { return weight_column(kGroups) + group * D; }
 };
 

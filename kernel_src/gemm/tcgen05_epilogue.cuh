@@ -94,8 +94,9 @@ class Tcgen05Crew {
       sums.activate(p.activation, p.paired);
 
       if (gates_by_token(p)) {
-        sums.join_staged(borrow_slot(),
-                         [&](float sum, float gate, int feature) { return sum * (gate + own.table[feature]); });
+        sums.join_staged(borrow_slot(), [&](float sum, float gate, int feature) {
+          return sum * (gate + own.table[feature]);
+        });
         return_slot();
       } else if (p.gate) {
         sums.gate(own.gates, own.gate_boundary - token);

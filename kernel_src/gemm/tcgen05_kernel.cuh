@@ -104,8 +104,8 @@ struct Tcgen05Linear {
         const uint32_t full = ptx::in_block(shared.ring.acquire(at), 0);
 #pragma unroll
         for (int row = 0; row < kHalfFeatures; row += kWeightRows) {
-          ptx::load_box_for_pair(shared.stages[at.stage].weights.address(2 * row + half * kWeightRows, 0), map,
-                                 {step * kTileDepth, first_row + row, 0, 0}, full);
+          ptx::load_box_for_pair(shared.stages[at.stage].weights.address(2 * row + half * kWeightRows, 0),
+                                 map, {step * kTileDepth, first_row + row, 0, 0}, full);
         }
       }
     });
@@ -163,16 +163,19 @@ struct Tcgen05Linear {
       own.finish(memory + at.stage * Tiles::kMaxTokens, tokens, by_feature);
       ptx::fence_before_sync();
       __syncwarp();
-      ptx::arrive_in_block(ptx::shared_address(&shared.sums.empty[at.stage]), 0, threadIdx.x % kWarpSize == 0);
+      ptx::arrive_in_block(ptx::shared_address(&shared.sums.empty[at.stage]), 0,
+                           threadIdx.x % kWarpSize == 0);
       at.advance();
     });
   }
 };
 
 template <class Block>
-__global__ __launch_bounds__(Block::kThreads, 1) void tcgen05_linear(
-    const __grid_constant__ Params p, const __grid_constant__ Tcgen05Maps maps,
-    const __grid_constant__ Scheduler scheduler, const int tile_tokens) {
+__global__ __launch_bounds__(Block::kThreads,
+                             1) void tcgen05_linear(const __grid_constant__ Params p,
+                                                    const __grid_constant__ Tcgen05Maps maps,
+                                                    const __grid_constant__ Scheduler scheduler,
+                                                    const int tile_tokens) {
   auto& shared = swizzled_shared<typename Block::Shared>();
   const Block block{p, maps, scheduler, tile_tokens, shared};
   // The shuffle tells the compiler that it is uniform.

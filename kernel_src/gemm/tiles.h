@@ -69,8 +69,9 @@ constexpr int wgmma_shared_bytes() {
 // On sm_100, a pair of blocks takes two tiles of features for the same tokens.
 struct Tcgen05Tiles {
   static constexpr int kPair = 2;
-  static constexpr int kMaxTokens = 256;   // half of tensor memory
-  static constexpr int kStripTokens = 16;  // the step of a product's width, and what an epilogue takes at once
+  static constexpr int kMaxTokens = 256;  // half of tensor memory
+  static constexpr int kStripTokens =
+      16;  // the step of a product's width, and what an epilogue takes at once
   static constexpr int kStages = 6;
   static constexpr int kCrews = 2, kSlots = 4;  // of the epilogue, and the staged strips of each
   static constexpr int kGroupTiles = 8;
