@@ -8,6 +8,8 @@ PATHS = {
     "bf16": (0, torch.bfloat16, "cuda"),
     "fp16": (0, torch.float16, "cuda"),
     "fp32": (0, torch.float32, "cuda"),
+    "sm100-bf16": (100, torch.bfloat16, "cuda"),
+    "sm100-fp16": (100, torch.float16, "cuda"),
     "sm80-bf16": (80, torch.bfloat16, "cuda"),
     "sm80-fp16": (80, torch.float16, "cuda"),
     "sm75-fp16": (75, torch.float16, "cuda"),
@@ -21,5 +23,8 @@ PATHS = {
 def path(request, k):
     """Forces each kernel of attention and the products in turn, and gives its (dtype, device)."""
     arch, dtype, device = PATHS[request.param]
-    with k.ops.arch.force(arch):
+    if arch == 100 and torch.cuda.get_device_capability() != (10, 0):
+        pytest.skip("needs a GPU of compute capability 10.0")
+    switched_on = ("attention", "product") if arch == 100 else ()
+    with k.ops.arch.force(arch), k.ops.paths.force(*switched_on):
         yield dtype, device

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor
 
 from . import paths
 
-OWN, MMA = 0, 80
+MMA = 80
 
-forced = OWN
+forced = 0
 
 
-def for_path(path: str, x: Tensor) -> int:
-    """For a public op. Patches pass `OWN`: they reach a large product or prefill only if its path is on."""
-    if forced or not x.is_cuda or paths.major(x.device) != paths.BLACKWELL:
-        return forced
-    return OWN if paths.takes(path, x.device) else MMA
+def switched(path: str, op: Callable[..., Any]) -> Callable[..., Any]:
+    """`op`, whose last argument is an arch, kept from the tcgen05 kernels unless the GPU takes `path`."""
+
+    def call(x: Tensor, *others: object) -> Any:
+        is_blackwell = x.is_cuda and paths.major(x.device) == paths.BLACKWELL
+        if is_blackwell and not paths.takes(path, x.device):
+            return op(x, *others[:-1], others[-1] or MMA)
+        return op(x, *others)
+
+    return call
 
 
 @contextlib.contextmanager

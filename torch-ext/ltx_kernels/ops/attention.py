@@ -78,6 +78,6 @@ def attention(
     checks.one_of("causal", causal, (False, True))
     checks.one_of("return_lse", return_lse, (False, True))
     result = unchecked.attention(
-        q, k, v, mask, kv_lengths, scale, causal, window or 0, return_lse, arch.for_path("attention", q)
+        q, k, v, mask, kv_lengths, scale, causal, window or 0, return_lse, arch.forced
     )
     return result if return_lse else result[0]

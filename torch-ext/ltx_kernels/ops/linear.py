@@ -34,5 +34,4 @@ def linear(
         if extra is not None:
             checks.same_dtype(name, extra, x)
             checks.broadcasts(name, extra, (*x.shape[:-1], weight.shape[0]))
-    kernels = arch.for_path("product", x)
-    return unchecked.linear(x, weight, bias, ACTIVATIONS.index(activation), gate, None, residual, kernels)
+    return unchecked.linear(x, weight, bias, ACTIVATIONS.index(activation), gate, None, residual, arch.forced)

@@ -15,7 +15,7 @@ from ..reference.linear import linear as linear_reference
 from ..reference.linear import linear_glu as glu_reference
 from ..reference.linear import linear_kv as kv_reference
 from ..reference.linear import linear_qkv as qkv_reference
-from . import gradients
+from . import arch, gradients
 from .registration import like_first_two, register
 
 
@@ -54,9 +54,9 @@ rope_qk = register(rotary.rope_qk, like_first_two, gradient=gradients.rope_qk)
 norm_rope_qk = register(rotary.norm_rope_qk, like_first_two, gradient=gradients.norm_rope_qk)
 rope_3d = register(rotary.rope_3d)
 
-attention = register(attention_reference, _like_attention)
+attention = arch.switched("attention", register(attention_reference, _like_attention))
 
-linear = register(linear_reference, _like_product)
-linear_qkv = register(qkv_reference, _like_products)
-linear_kv = register(kv_reference, _like_products)
-linear_glu = register(glu_reference, _like_product)
+linear = arch.switched("product", register(linear_reference, _like_product))
+linear_qkv = arch.switched("product", register(qkv_reference, _like_products))
+linear_kv = arch.switched("product", register(kv_reference, _like_products))
+linear_glu = arch.switched("product", register(glu_reference, _like_product))

@@ -14,7 +14,7 @@ from ..ops.linear import linear
 from ..ops.paths import HOPPER
 from ..ops.qr import qr
 from ..reference.linear import SILU
-from . import gradients, stock
+from . import blackwell, gradients, stock
 from .stock import EPS
 from .trial import Draw, Probe
 
@@ -165,6 +165,7 @@ PROBES = (
         lambda residual, gate, *operands: linear(*operands, gate=gate, residual=residual),
         lambda residual, gate, *operands: torch.addcmul(residual, gate, functional.linear(*operands)),
     ),
+    *blackwell.PROBES,
     Probe(
         "vae",
         "norm and convolution",
