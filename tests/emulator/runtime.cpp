@@ -301,7 +301,8 @@ const Offer* exchange(unsigned mask, const void* data, size_t bytes) {
 
 extern "C" {
 
-[[gnu::visibility("default")]] void configure_emulator(bool reversed, bool prompt, int arch, int multiprocessors) {
+[[gnu::visibility("default")]] void configure_emulator(bool reversed, bool prompt, int arch,
+                                                       int multiprocessors) {
   emulator::reversed = reversed, emulator::prompt = prompt;
   emulator::arch = arch, emulator::multiprocessors = multiprocessors;
 }

@@ -6,7 +6,8 @@ import pytest
 
 from tests.ops.linear_forms import ABREAST_TOKENS
 
-PLAIN, MMA, WGMMA, DECODE = range(4)
+PLAIN, MMA, WGMMA, DECODE, TCGEN05 = range(5)
+OWN_KERNELS = {90: WGMMA, 100: TCGEN05}
 FP16, BF16, FP32 = range(3)
 # arch: (KB of shared memory for a block, multiprocessors)
 GPUS = {
@@ -16,6 +17,8 @@ GPUS = {
     89: (99, 128),
     90: (227, 132),
     100: (227, 148),
+    103: (227, 160),
+    110: (227, 20),
     120: (99, 170),
 }
 STATIC_SHARED_BYTES = 256
@@ -34,7 +37,7 @@ def test_plans_fit_the_shared_memory(k, arch):
 
 @pytest.mark.parametrize("arch", GPUS)
 def test_kernels_by_arch(k, arch):
-    assert plan(k, arch, 4096)[0] == (WGMMA if arch == 90 else MMA)
+    assert plan(k, arch, 4096)[0] == OWN_KERNELS.get(arch, MMA)
     assert plan(k, arch, 4096, size=160)[0] == MMA
     assert plan(k, arch, 1)[0] == DECODE
     assert plan(k, arch, 1, dtype=BF16)[0] == (PLAIN if arch == 75 else DECODE)
@@ -56,7 +59,7 @@ def product_plan(k, arch, tokens, features=2048, depth=2048, dtype=FP16):
 def test_product_kernels_by_arch_fit_the_shared_memory(k, arch):
     for tokens in range(17, 9000, 97):
         kernel, shared_bytes, _ = product_plan(k, arch, tokens)
-        assert kernel == (WGMMA if arch == 90 else MMA)
+        assert kernel == OWN_KERNELS.get(arch, MMA)
         assert 0 < shared_bytes <= GPUS[arch][0] * 1024
     assert product_plan(k, arch, 1)[0] == product_plan(k, arch, 16, features=203)[0] == DECODE
     assert product_plan(k, arch, 512, features=203)[0] == MMA
@@ -68,6 +71,13 @@ def test_product_kernels_by_arch_fit_the_shared_memory(k, arch):
 def test_hopper_product_tiles_fill_the_last_round(k):
     assert [product_plan(k, 90, tokens)[2] for tokens in (3000, 5376, 5632, 6144)] == [192, 168, 176, 192]
     assert product_plan(k, 90, 1000)[2] == 128
+
+
+def test_blackwell_product_tiles_are_legal_and_fill_the_last_round(k):
+    assert {product_plan(k, 100, tokens)[2] for tokens in range(17, 9000, 7)} <= set(range(16, 257, 16))
+    # 74 pairs of blocks, and 8 units across the features: 9 tiles of tokens fill one round, and 27 three.
+    widths = [product_plan(k, 100, tokens)[2] for tokens in (9 * 48, 9 * 256, 27 * 208, 27 * 256)]
+    assert widths == [48, 256, 208, 256]
 
 
 def test_hopper_takes_two_tiles_abreast_for_long_sums(k):

@@ -60,7 +60,7 @@ def test_products_of_many_tiles(emulated, name):
 @pytest.mark.parametrize("tokens", [208, 213, 256, 300])
 def test_a_tile_that_spans_samples_takes_each_one_s_gate(emulated, tokens):
     form = BY_NAME["gate-sample"]
-    form.check(emulated, form.inputs((6, tokens, 24, 8), BF16, "cpu"))
+    form.check(emulated, form.inputs((11, tokens, 24, 8), BF16, "cpu"))
 
 
 def test_pairs_of_blocks_share_the_tiles(k):

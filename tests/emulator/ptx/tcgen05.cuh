@@ -52,7 +52,8 @@ void start_product(uint32_t sums, A a, uint64_t b, uint32_t shape, bool accumula
     const int share = columns / kBlocks;
     float right[256][16], left[16];
     for (int i = 0; i < 16 * columns; ++i) {
-      const uint16_t bits = element(b, field(shape, 16, 16), first_rank + i / 16 / share, i / 16 % share, i % 16);
+      const uint16_t bits =
+          element(b, field(shape, 16, 16), first_rank + i / 16 / share, i / 16 % share, i % 16);
       right[i / 16][i % 16] = widen(bits, field(shape, 10, 12));
     }
     for (int row = 0; row < rows; ++row) {
@@ -127,7 +128,8 @@ inline void load_fragment(float (&to)[8], uint32_t from) {
   const int lane = emulator::lane();
   __syncwarp();
   for (int i = 0; i < 8; ++i)
-    to[i] = __uint_as_float(*model::own_cells(from, lane / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane % 4 * 2 + i % 2, 1));
+    to[i] = __uint_as_float(
+        *model::own_cells(from, lane / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane % 4 * 2 + i % 2, 1));
 }
 
 inline void load_row(float* to, uint32_t from) {

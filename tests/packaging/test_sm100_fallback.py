@@ -1,0 +1,29 @@
+"""CUDA 12.6 cannot build the sm_100 section. This follows a call in a build that lacks it."""
+
+import pytest
+
+from tests.packaging.commands import run
+from tools import PROJECT_ROOT
+from tools.build.toolchain import find_host_compiler
+
+# Each launcher that is linked answers with its name.
+PROGRAM = """
+#include <cstdio>
+#include "{family}/launchers.h"
+namespace ltx::{family} {{ {launchers} }}
+int main() {{ puts(ltx::{family}::{entry}({{}}, {{ltx::{family}::Kernel::kTcgen05}}, {{}}, nullptr).error); }}
+"""
+LAUNCHER = 'Status launch_{0}(const {1}&, const Plan&, const DeviceFacts&, Stream) {{ return {{"{0}"}}; }}'
+
+
+@pytest.mark.parametrize(
+    ("family", "entry", "params"), [("gemm", "linear", "StepParams"), ("attention", "forward", "Params")]
+)
+@pytest.mark.parametrize(("linked", "taken"), [(["sm80", "sm100"], "sm100"), (["sm80"], "sm80")])
+def test_a_build_without_tcgen05_takes_the_mma_kernel(tmp_path, family, entry, params, linked, taken):
+    launchers = " ".join(LAUNCHER.format(each, params) for each in linked)
+    (tmp_path / "main.cpp").write_text(PROGRAM.format(family=family, entry=entry, launchers=launchers))
+    sources = PROJECT_ROOT / "kernel_src"
+    dispatcher = sources / family / f"{entry}.cpp"
+    run(find_host_compiler().path, "-std=c++17", f"-I{sources}", "main.cpp", dispatcher, cwd=tmp_path)
+    assert run(tmp_path / "a.out", cwd=tmp_path).stdout.strip() == taken
