@@ -8,7 +8,6 @@
 
 #include "device/swizzled_shared.cuh"
 #include "gemm/tcgen05_epilogue.cuh"
-#include "host/launch_clusters.cuh"
 #include "host/tensor_map.cuh"
 #include "ptx/grid_dependency.cuh"
 #include "ptx/remote.cuh"
@@ -215,8 +214,8 @@ Status launch_tcgen05(const Params& p, int tile_tokens, const DeviceFacts& devic
 
   const Scheduler scheduler(p, tile_tokens, Tcgen05Tiles::kGroupTiles, kPair);
   const uint32_t pairs = std::min<uint32_t>(scheduler.units(), device.multiprocessors / kPair);
-  const LaunchShape shape{dim3(pairs * kPair), dim3(Block::kThreads), Tcgen05Tiles::kSharedBytes};
-  return launch_clusters<tcgen05_linear<Block>>(shape, kPair, stream, p, maps, scheduler, tile_tokens);
+  const LaunchShape shape{dim3(pairs * kPair), dim3(Block::kThreads), Tcgen05Tiles::kSharedBytes, kPair};
+  return launch<tcgen05_linear<Block>>(shape, stream, p, maps, scheduler, tile_tokens);
 }
 
 }  // namespace ltx::gemm

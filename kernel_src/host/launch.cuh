@@ -24,7 +24,8 @@ inline Status to_status(cudaError_t error) {
 struct LaunchShape {
   dim3 grid;
   dim3 block;
-  int shared_bytes = 0;  // the same at every launch of a kernel
+  int shared_bytes = 0;         // the same at every launch of a kernel
+  unsigned cluster_blocks = 1;  // up to eight, for sm_90 code that has no size of its own
 };
 
 // Every kernel calls ptx::wait_for_prior_grid() before it touches global memory, so its launch may
@@ -38,28 +39,30 @@ Status launch(const LaunchShape& shape, Stream stream, const Args&... args) {
   if (Status status = to_status(cudaGetDevice(&device)); !status.ok()) return status;
   int ptx_version = ptx_versions[device].load(std::memory_order_acquire);
   if (ptx_version == 0) {
-    cudaFuncAttributes attributes;
-    cudaError_t error = cudaFuncGetAttributes(&attributes, kKernel);
+    cudaFuncAttributes compiled;
+    cudaError_t error = cudaFuncGetAttributes(&compiled, kKernel);
     if (error == cudaSuccess && shape.shared_bytes > 0) {
       error = cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes);
     }
     if (error != cudaSuccess) return to_status(error);
-    ptx_version = attributes.ptxVersion;
+    ptx_version = compiled.ptxVersion;
     ptx_versions[device].store(ptx_version, std::memory_order_release);
   }
 
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {shape.cluster_blocks, 1, 1};
 
   cudaLaunchConfig_t config{};
   config.gridDim = shape.grid;
   config.blockDim = shape.block;
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);
-  config.attrs = &overlap;
+  config.attrs = attributes;
   // The code's arch decides, not the card's: older PTX run on a new card lacks the wait.
-  config.numAttrs = ptx_version >= 90 ? 1 : 0;
+  config.numAttrs = ptx_version < 90 ? 0 : shape.cluster_blocks > 1 ? 2 : 1;
   return to_status(cudaLaunchKernelEx(&config, kKernel, args...));
 }
 

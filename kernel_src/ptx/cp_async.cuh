@@ -1,4 +1,4 @@
-// 16-byte copies from global to shared memory. On sm_75 they are done by the time the call returns.
+// Copies from global to shared memory. On sm_75 they are done by the time the call returns.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -7,7 +7,7 @@
 
 namespace ltx::ptx {
 
-// Writes zeros, and reads nothing, unless `wanted`.
+// Of 16 bytes. Writes zeros, and reads nothing, unless `wanted`.
 __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool wanted) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
@@ -17,6 +17,19 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool w
 #else
   *static_cast<uint4*>(__cvta_shared_to_generic(to)) =
       wanted ? __ldcg(static_cast<const uint4*>(from)) : uint4{};
+#endif
+}
+
+// As copy_async, for four bytes.
+__device__ __forceinline__ void copy_word_async(uint32_t to, const void* from, bool wanted) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :
+               : "r"(to), "l"(from), "r"(wanted ? 4 : 0)
+               : "memory");
+#else
+  *static_cast<uint32_t*>(__cvta_shared_to_generic(to)) =
+      wanted ? __ldcg(static_cast<const uint32_t*>(from)) : 0;
 #endif
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/reduce.cuh"
-#include "ptx/cp_async_word.cuh"
+#include "ptx/cp_async.cuh"
 #include "ptx/shared.cuh"
 #include "qr/tiles.h"
 
