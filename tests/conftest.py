@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.gpu_checks import is_hopper
 from tools.local import load_kernels
 
 settings.register_profile(
@@ -28,7 +29,7 @@ def device(request):
 
 @pytest.fixture
 def fp8_device(device):
-    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+    if device == "cuda" and not is_hopper():
         pytest.skip("needs a Hopper GPU")
     return device
 

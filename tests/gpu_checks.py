@@ -10,6 +10,16 @@ import torch
 
 from tests.accuracy import as_tuple
 from tools import PROJECT_ROOT
+from tools.local import load_kernels
+
+
+def gpu_major():
+    """Of the GPU as the build sees it: one made with ARCH=80-ptx takes a Hopper card for an A100."""
+    return load_kernels().ops.paths.major(torch.device("cuda", 0))
+
+
+def is_hopper():
+    return gpu_major() == 9
 
 
 def require_memory(gigabytes):

@@ -11,6 +11,7 @@
 #include "bindings/qr_plan.h"
 #include "bindings/quantize.h"
 #include "bindings/rowwise.h"
+#include "host/device_facts.h"
 #include "registration.h"
 
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
@@ -132,9 +133,20 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
   ops.def(
       "qr_plan(int batch, int rows, int columns, int q_columns, int arch, int multiprocessors) "
       "-> (int, int, int, int)");
+
+  ops.def("arch_limit() -> int");
+}
+
+static int64_t arch_limit() {
+#if defined(CUDA_KERNEL)
+  return ltx::arch_limit();
+#else
+  return 0;
+#endif
 }
 
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, ops) {
+  ops.impl("arch_limit", TORCH_BOX(&arch_limit));
   ops.impl("attention_plan", TORCH_BOX(&ltx::bindings::attention_plan));
   ops.impl("linear_plan", TORCH_BOX(&ltx::bindings::linear_plan));
   ops.impl("qr_plan", TORCH_BOX(&ltx::bindings::qr_plan));

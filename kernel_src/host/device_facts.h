@@ -18,7 +18,11 @@ constexpr bool has_tensor_cores(const DeviceFacts& device, Dtype dtype) {
   return (dtype == Dtype::kFloat16 && device.arch >= 75) || (dtype == Dtype::kBFloat16 && device.arch >= 80);
 }
 
-// Of the current device. In the CUDA variant only.
+// A build for one arch before Hopper takes any newer card for that arch, and so runs there from its PTX.
+// This is that arch, or zero. Like the next, it is in the CUDA variant only.
+int arch_limit();
+
+// Of the current device.
 Status get_device_facts(DeviceFacts* facts);
 
 }  // namespace ltx

@@ -9,6 +9,7 @@ from accelerate import cpu_offload
 from peft import LoraConfig, inject_adapter_in_model
 
 from tests.accuracy import assert_model_accurate
+from tests.gpu_checks import is_hopper
 from tests.models.family_subjects import (
     DIFFUSION,
     DIT,
@@ -70,7 +71,7 @@ def test_bf16_is_as_accurate_as_stock(k, where, subject):
     ours = patched_copy(k, stock)
     result, ops = counted(lambda: subject.run(ours, where))
     assert_model_accurate(result, subject.run(stock, where), subject.run(stock.float(), where))
-    if where == "cpu" or torch.cuda.get_device_capability() == (9, 0):
+    if where == "cpu" or is_hopper():
         assert set(ops) >= set.union(*OPS[subject])
 
 

@@ -5,7 +5,6 @@ import gc
 import pickle
 import threading
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -167,7 +166,7 @@ def test_a_gpu_without_it_is_a_reported_skip(k, monkeypatch):
     monkeypatch.setattr(patching, "_gpus", lambda found: [torch.device("cuda")])
     monkeypatch.setattr(patching, "_kernel_failure", lambda gpu: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda gpu: "a card")
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(major=8))
+    monkeypatch.setattr(k.ops.paths, "major", lambda gpu: 8)
     assert_skipped(k, LLAMA.build("cpu", torch.bfloat16), "cpu", "it needs a Hopper GPU")
 
 

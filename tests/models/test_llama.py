@@ -3,6 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.accuracy import assert_model_accurate
+from tests.gpu_checks import is_hopper
 from tests.models.smollm2 import load_slice
 from tests.models.subjects import Llama, assert_matches, counted, patched_copy
 from tools.local import REPO_ID
@@ -91,7 +92,7 @@ def test_prefill_and_decode_take_our_attention(k, device, family, head_size, cac
     ours = patched_copy(k, stock)
     result, ops = counted(lambda: logits(ours))
     assert_model_accurate(result, logits(stock), logits(stock.float()))
-    if device == "cpu" or torch.cuda.get_device_capability() == (9, 0):
+    if device == "cpu" or is_hopper():
         # A prefill that gets a mask is PyTorch's.
         assert (
             ops["attention"]
@@ -126,7 +127,7 @@ def test_true_widths(k, family):
     stock = causal_lm("8b", "cuda", torch.bfloat16, family, num_hidden_layers=2, vocab_size=256)
     ours, prompt = patched_copy(k, stock), torch.randint(256, (1, 1111), device="cuda")
     result, ops = counted(lambda: ours(prompt).logits)
-    if torch.cuda.get_device_capability() == (9, 0):
+    if is_hopper():
         assert [ops[name] for name in ("linear_qkv", "attention", "linear_glu", "linear")] == [2, 2, 2, 0]
     assert_model_accurate(result, stock(prompt).logits, stock.float()(prompt).logits)
 

@@ -10,6 +10,7 @@ from diffusers import (
 from PIL import Image
 
 from tests.accuracy import assert_model_accurate
+from tests.gpu_checks import is_hopper
 from tests.models.subjects import Ltx, assert_matches, counted, patched_copy
 from tools.random_models import LTX_SIZES, ltx_pipeline, prompt_embeddings
 
@@ -46,7 +47,7 @@ def test_true_widths(k, size):
         stock = LTXVideoTransformer3DModel(**config).bfloat16().eval()
     ours = patched_copy(k, stock)
     result, ops = counted(lambda: LTX.run(ours, "cuda", length=29))
-    if torch.cuda.get_device_capability() == (9, 0):
+    if is_hopper():
         assert (ops["attention"], ops["linear_qkv"], ops["linear"]) == (4, 2, 10)
     assert_model_accurate(
         result, LTX.run(stock, "cuda", length=29), LTX.run(stock.float(), "cuda", length=29)

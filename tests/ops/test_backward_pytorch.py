@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.accuracy import as_tuple
 from tests.backward_kernels import ON_A_GPU, running
-from tests.gpu_checks import assert_same
+from tests.gpu_checks import assert_same, gpu_major
 from tests.ops.backward_forms import FORM, FORMS, backward_ops, gradients_of_some
 from tests.ops.probes import Calls
 from tests.ops.row_ops import EXACT
@@ -58,7 +58,7 @@ def test_a_device_that_does_not_take_the_path_recomputes(k, form, monkeypatch):
 @pytest.mark.gpu
 def test_a_gpu_takes_the_path_only_where_it_is_proven(k):
     form = FORM["rmsnorm"]
-    is_proven = torch.cuda.get_device_capability()[0] in k.ops.paths.PROVEN_ON["backward"]
+    is_proven = gpu_major() in k.ops.paths.PROVEN_ON["backward"]
     assert form.check(k, form.op.inputs((2, 3, 16), torch.bfloat16, "cuda")) == ["norm"] * is_proven
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.accuracy import as_tuple
-from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean, require_memory
+from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean, is_hopper, require_memory
 from tests.ops.fp8_forms import (
     BY_NAME,
     FORMS,
@@ -20,7 +20,7 @@ from tools.local import load_kernels
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(
-        torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0),
+        torch.cuda.is_available() and not is_hopper(),
         reason="needs a Hopper GPU",
     ),
 ]

@@ -36,7 +36,7 @@ def takes_our_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
         return head_size % 8 == 0 and head_size <= max(TUNED_HEAD_SIZES)
     if query.dtype == torch.float32 or head_size not in TUNED_HEAD_SIZES:
         return False
-    return (queries == 1 or paths.takes("attention", query.device)) and _has_tensor_cores(query)
+    return (queries == 1 or paths.takes("attention", query.device)) and has_tensor_cores(query)
 
 
 def takes_our_product(x: Tensor, *layers: Any) -> bool:
@@ -47,12 +47,12 @@ def takes_our_product(x: Tensor, *layers: Any) -> bool:
     if not x.is_cuda or x.dtype == torch.float32:
         return False
     if tokens <= MAX_VECTOR_TOKENS:
-        return _has_tensor_cores(x) and _features(x, layers) > 0
+        return has_tensor_cores(x) and _features(x, layers) > 0
     is_joint = len(layers) > 1
     return (
         tokens >= (MIN_JOINT_TOKENS if is_joint else MIN_PRODUCT_TOKENS)
         and paths.takes("product", x.device)
-        and _has_tensor_cores(x)
+        and has_tensor_cores(x)
         and tokens * _features(x, layers) >= (MIN_JOINT_OUTPUTS if is_joint else MIN_PRODUCT_OUTPUTS)
     )
 
@@ -75,6 +75,10 @@ def allows_fp8(x: Tensor, *layers: Any) -> bool:
     return True
 
 
+def has_tensor_cores(x: Tensor) -> bool:
+    return x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and paths.major(x.device) >= 8)
+
+
 def keeps_torch_product(x: Tensor) -> bool:
     """For Llama's output and down projections in 16 bits: in a whole model cuBLAS is 3% faster on them."""
     return x.is_cuda and _tokens(x) > MAX_VECTOR_TOKENS
@@ -86,7 +90,7 @@ def waits_for_python(x: Tensor, width: int) -> bool:
 
 
 def fp8_objection(gpu: torch.device) -> str | None:
-    if torch.cuda.get_device_properties(gpu).major != paths.HOPPER:
+    if paths.major(gpu) != paths.HOPPER:
         return "it needs a Hopper GPU"
     if "fp8" in paths.failed(gpu):
         return "it FAILED in selftest()"
@@ -115,10 +119,6 @@ def _features(x: Tensor, layers: tuple[Any, ...]) -> int:
             return 0
         features += rows
     return features
-
-
-def _has_tensor_cores(x: Tensor) -> bool:
-    return x.dtype == torch.float16 or paths.major(x.device) >= 8
 
 
 def _is_mask_of_keys(mask: Tensor, query: Tensor) -> bool:

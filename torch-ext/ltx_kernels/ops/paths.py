@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from .._ops import ops
+
 HOPPER = 9
 BLACKWELL = 10  # on 10.0, `attention` and `product` are the tcgen05 kernels
 
@@ -20,16 +22,23 @@ PROVEN_ON: dict[str, tuple[int, ...]] = {
     "qr": (HOPPER,),
 }
 
+_MAJOR_LIMIT: int = ops.arch_limit() // 10
 _chosen: dict[torch.device, dict[str, bool]] = {}
 _forced: frozenset[str] = frozenset()
 _majors: dict[torch.device, int] = {}  # asking PyTorch takes as long as all of a product's other checks
 
 
+def _ask_major(gpu: torch.device) -> int:
+    own = torch.cuda.get_device_properties(gpu).major
+    return min(own, _MAJOR_LIMIT or own)
+
+
 def major(gpu: torch.device) -> int:
+    """A build for one older arch, run from its PTX, takes any newer card for that arch."""
     if torch.compiler.is_compiling():
-        return torch.cuda.get_device_properties(gpu).major
+        return _ask_major(gpu)
     if gpu not in _majors:
-        _majors[gpu] = torch.cuda.get_device_properties(gpu).major
+        _majors[gpu] = _ask_major(gpu)
     return _majors[gpu]
 
 

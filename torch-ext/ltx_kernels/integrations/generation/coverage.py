@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from ...ops import paths
+from ..choice import has_tensor_cores
 from ..forwards import code_objection, defining_class, qualified_name
 from ..llama import CACHE_NAMES
 from ..plain import is_autocast, is_plain_tensor
@@ -141,9 +142,5 @@ def check_device(weight: Tensor) -> None:
     require(is_plain_tensor(weight), "the weights are offloaded, sharded or quantised")
     require(not is_autocast(weight), "autocast is on")
     if weight.is_cuda:
-        major = torch.cuda.get_device_properties(weight.device).major
-        require(major in GRAPH_GPUS, "it is switched off for this GPU")
-        require(
-            weight.dtype == torch.float16 or (weight.dtype == torch.bfloat16 and major >= 8),
-            f"its kernels do not take {weight.dtype} on this GPU",
-        )
+        require(paths.major(weight.device) in GRAPH_GPUS, "it is switched off for this GPU")
+        require(has_tensor_cores(weight), f"its kernels do not take {weight.dtype} on this GPU")
