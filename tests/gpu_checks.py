@@ -22,6 +22,16 @@ def is_hopper():
     return gpu_major() == 9
 
 
+def gpu_half():
+    """The 16-bit dtype that the decoding kernels take on this GPU, bf16 if they can."""
+    return torch.bfloat16 if gpu_major() >= 8 else torch.float16
+
+
+def require_tensor_cores(device, dtype):
+    if device == "cuda" and dtype == torch.bfloat16 and gpu_major() < 8:
+        pytest.skip("needs tensor cores for bf16")
+
+
 def require_memory(gigabytes):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.accuracy import assert_model_accurate
+from tests.gpu_checks import gpu_half
 from tests.models.subjects import Llama, assert_matches
 
 STEPS = 8  # after the prompt's own token
@@ -53,10 +54,10 @@ def generate(model, prompt=None, processors=(), **options):
 
 
 class Twins:
-    """In fp32 on the CPU, where the smallest slip shows, and in bf16 on a GPU."""
+    """In fp32 on the CPU, where the smallest slip shows, and in 16 bits on a GPU."""
 
     def __init__(self, k, device, model=None, dtype=None, **config):
-        dtype = dtype or (torch.float32 if device == "cpu" else torch.bfloat16)
+        dtype = dtype or (torch.float32 if device == "cpu" else gpu_half())
         self.stock = Llama(**config).build(device, dtype) if model is None else model
         self.ours, self.exact = copy.deepcopy(self.stock), copy.deepcopy(self.stock).float()
         self.report = k.patch(self.ours, strict=True)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import DynamicCache, GenerationConfig, LlamaForCausalLM
 
+from tests.gpu_checks import gpu_half, require_tensor_cores
 from tests.models.generating import STEPS, Twins, cache_name, generate, left_padding, prompt_of
 from tests.models.smollm2 import load_slice
 from tests.models.subjects import counted
@@ -36,6 +37,7 @@ ROPES = {
 @each_config
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_every_step_is_as_close_to_fp32_as_stock(k, device, config, dtype):
+    require_tensor_cores(device, dtype)
     twins, prompt = Twins(k, device, dtype=dtype, **config), prompt_of(device, batch=4)
     twins.check(prompt, attention_mask=left_padding(prompt))
     twins.assert_fast()
@@ -229,6 +231,7 @@ def test_a_step_that_was_started_for_nothing_leaves_no_trace(k, graph_device, mo
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_real_smollm2_layers(k, device, dtype):
     """Token i stands for the layers' recorded input i, and the model is made to write them in order."""
+    require_tensor_cores(device, dtype)
     body, hidden_states = load_slice(device)
     body.config.update({"vocab_size": hidden_states.shape[1], "eos_token_id": None})
     model = LlamaForCausalLM(body.config).to(device).eval()
@@ -250,7 +253,7 @@ def test_real_smollm2_layers(k, device, dtype):
     ("size", "family", "batch"), [("8b", "llama", 1), ("8b", "qwen3", 8), ("1b", "qwen2", 16)]
 )
 def test_true_widths(k, size, family, batch):
-    model = causal_lm(size, "cuda", torch.bfloat16, family, num_hidden_layers=2, vocab_size=1000)
+    model = causal_lm(size, "cuda", gpu_half(), family, num_hidden_layers=2, vocab_size=1000)
     twins, prompt = Twins(k, "cuda", model), prompt_of("cuda", batch, 500)
     twins.check(prompt, **({"attention_mask": left_padding(prompt)} if batch > 1 else {}))
     twins.assert_fast()

@@ -175,6 +175,14 @@ def test_fp32_and_a_gpu_that_is_switched_off(k, monkeypatch):
     twins.assert_ordinary("switched off")
 
 
+@pytest.mark.gpu
+def test_bf16_on_turing(k, monkeypatch):
+    monkeypatch.setattr(k.ops.paths, "major", lambda gpu: 7)
+    twins = Twins(k, "cuda", dtype=torch.bfloat16)
+    twins.check()
+    twins.assert_ordinary("do not take torch.bfloat16")
+
+
 class OwnGenerate(LlamaForCausalLM):
     def generate(self, *args, **kwargs):
         return super().generate(*args, **kwargs)[:, 1:]

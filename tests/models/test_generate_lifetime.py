@@ -128,7 +128,7 @@ def test_what_is_kept_holds_no_weights_and_goes_with_them(k, device):
     generate(twins.ours)
     step = weakref.ref(kept_step(twins.ours))
     memory = weakref.ref(twins.ours.lm_head.weight.untyped_storage())
-    twins.ours.to(torch.float16)
+    twins.ours.to(torch.float64)
     assert (step(), memory()) == (None, None)
 
 

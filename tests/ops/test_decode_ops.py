@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from tests.accuracy import assert_accurate, poison_next_outputs
+from tests.gpu_checks import require_tensor_cores
 
 EPS, HEAD_EPS, CAPACITY = 1e-5, 1e-3, 12
 ACTIVATIONS = (
@@ -136,6 +137,7 @@ def check_qkv(k, a):
     ids=str,
 )
 def test_glu(k, device, dtype, biased, rows, features, depth):
+    require_tensor_cores(device, dtype)
     check_glu(k, glu_arguments(dtype, device, rows, features, depth, biased))
 
 
@@ -159,6 +161,7 @@ def test_glu_with_other_activations(k, device, activation):
     ids=str,
 )
 def test_qkv(k, device, dtype, biased, normed, sizes):
+    require_tensor_cores(device, dtype)
     check_qkv(k, qkv_arguments(dtype, device, *sizes, biased, normed))
 
 
