@@ -5,9 +5,9 @@ import math
 import cuda.tile as ct
 from torch import Tensor
 
-from .common import WORKER_WARPS, ZERO, launch, power_of_two_from
+from .common import OCCUPANCY, WORKER_WARPS, ZERO, launch, power_of_two_from
 
-QUERIES, KEYS = 128, 128
+QUERIES, KEYS = 64, 128
 LOG2_E = math.log2(math.e)
 LOWEST = -1e30  # finite, so that a tile of hidden keys gives no NaN
 
@@ -17,7 +17,7 @@ def _tokens(heads: ct.Array, sample: int, tile: int, head: int, count: int, size
     return ct.reshape(loaded, (count, size))
 
 
-@ct.kernel(num_worker_warps=WORKER_WARPS)
+@ct.kernel(num_worker_warps=WORKER_WARPS, occupancy=OCCUPANCY)
 def _kernel(
     q: ct.Array,
     k: ct.Array,

@@ -6,7 +6,9 @@ import cuda.tile as ct
 import torch
 
 ZERO = ct.PaddingMode.ZERO
-WORKER_WARPS = ct.ByTarget(sm_90=8, default=None)  # Hopper keeps its sums in registers: four warps spill
+# On Hopper two small blocks on an SM, which hide each other's epilogue or softmax, beat one large one.
+WORKER_WARPS = ct.ByTarget(sm_90=4, default=None)
+OCCUPANCY = ct.ByTarget(sm_90=2, default=None)
 
 
 def power_of_two_from(size: int) -> int:

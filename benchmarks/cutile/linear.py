@@ -5,9 +5,9 @@ import math
 import cuda.tile as ct
 from torch import Tensor
 
-from .common import WORKER_WARPS, ZERO, launch
+from .common import OCCUPANCY, WORKER_WARPS, ZERO, launch
 
-TOKENS, FEATURES, DEPTH = 128, 256, 64
+TOKENS, FEATURES, DEPTH = 128, 128, 64
 BAND = 8  # blocks that run together cover this many tiles of tokens, and so share their operands in L2
 GELU_SCALE = math.sqrt(2 / math.pi)
 
@@ -16,7 +16,7 @@ def _features(row: ct.Array, index: tuple[int, int]) -> ct.Tile:
     return ct.astype(ct.load(row, index, (1, FEATURES), padding_mode=ZERO), ct.float32)
 
 
-@ct.kernel(num_ctas=ct.ByTarget(sm_100=2, default=1), num_worker_warps=WORKER_WARPS)
+@ct.kernel(num_ctas=ct.ByTarget(sm_100=2, default=1), num_worker_warps=WORKER_WARPS, occupancy=OCCUPANCY)
 def _kernel(
     x: ct.Array,
     weight: ct.Array,
