@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from . import rows
 from .case import Case, Result, Setting, require_close
-from .rows import RowOp, Tensors, _tensors
+from .rows import RowOp, Tensors, tensors_in
 from .timing import alternate_with_copy, graph_timer, input_sets
 
 SIZES = rows.SIZES[1:]
@@ -37,7 +36,7 @@ def _both_passes(
 ) -> list[Tensor]:
     """The results, then the gradients."""
     given = [each.detach().requires_grad_() if at in trained else each for at, each in enumerate(arguments)]
-    outputs = _tensors(forward(*given))
+    outputs = tensors_in(forward(*given))
     gradients = torch.autograd.grad(outputs, [given[at] for at in trained], seeds)
     return [*(each.detach() for each in outputs), *gradients]
 
@@ -56,16 +55,14 @@ def _prepare(op: RowOp, count: int, width: int, setting: Setting) -> Callable[[]
         "inductor": torch.compile(reference, dynamic=False, fullgraph=True, disable=setting.tiny),
         "eager": reference,
     }
-    has_liger = not setting.tiny and all(map(importlib.util.find_spec, ("triton", "liger_kernel")))
-    if op.liger and op.name in BESIDE_LIGER and has_liger:
-        liger = importlib.import_module("liger_kernel.transformers.functional")
-        forwards["liger"] = functools.partial(op.liger, liger)
+    if op.name in BESIDE_LIGER:
+        forwards |= rows.liger_peer(op, setting)
 
     def draw(name: str) -> tuple[list[Any], list[Tensor]]:
         """Liger overwrites its inputs, so no two contenders share any."""
         arguments = op.arguments(tensors)
         outputs = forwards["liger" if name == "liger" else "ours"](*arguments)  # its RoPE transposes them
-        return arguments, [torch.randn_like(each) for each in _tensors(outputs)]
+        return arguments, [torch.randn_like(each) for each in tensors_in(outputs)]
 
     arguments, seeds = draw("ours")
     names = list(inspect.signature(reference).parameters)
@@ -86,7 +83,7 @@ def _prepare(op: RowOp, count: int, width: int, setting: Setting) -> Callable[[]
         require_close(ours, expected, 2**-7)
     for name, call in calls.items():
         call(*draw(name))
-    moved = _bytes([*_tensors(arguments), *seeds, *results]) + _bytes(kept)
+    moved = _bytes([*tensors_in(arguments), *seeds, *results]) + _bytes(kept)
 
     def measure() -> Result:
         sets = {name: input_sets(functools.partial(draw, name), moved, device) for name in calls}

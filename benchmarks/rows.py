@@ -108,7 +108,7 @@ OPS = [
 ]
 
 
-def _tensors(values: Any) -> list[Tensor]:
+def tensors_in(values: Any) -> list[Tensor]:
     return [values] if isinstance(values, Tensor) else [each for each in values if isinstance(each, Tensor)]
 
 
@@ -121,13 +121,13 @@ def beside_inductor(
     calls = {"ours": getattr(setting.kernels._ops.ops, name).default, "inductor": compiled, **others}
 
     arguments = draw()
-    outputs = _tensors(calls["ours"](*arguments))
-    for ours, expected in zip(outputs, _tensors(reference(*arguments)), strict=True):
+    outputs = tensors_in(calls["ours"](*arguments))
+    for ours, expected in zip(outputs, tensors_in(reference(*arguments)), strict=True):
         if expected.numel():
             require_close(ours, expected, 2**-8)
     for call in calls.values():
         call(*arguments)
-    moved = sum(each.nbytes for each in _tensors(arguments) + outputs)
+    moved = sum(each.nbytes for each in tensors_in(arguments) + outputs)
 
     def measure() -> Result:
         sets = input_sets(draw, moved, device)
@@ -138,12 +138,17 @@ def beside_inductor(
     return measure
 
 
+def liger_peer(op: RowOp, setting: Setting) -> dict[str, Callable[..., Any]]:
+    """Empty if Liger lacks the op, or cannot run here."""
+    if not op.liger or setting.tiny or not all(map(importlib.util.find_spec, ("triton", "liger_kernel"))):
+        return {}
+    liger = importlib.import_module("liger_kernel.transformers.functional")
+    return {"liger": functools.partial(op.liger, liger)}
+
+
 def _prepare(op: RowOp, rows: int, width: int, setting: Setting) -> Callable[[], Result]:
     tensors = Tensors(min(rows, 4) if setting.tiny else rows, width, setting.device)
-    peers: dict[str, Callable[..., Any]] = {}
-    if op.liger and not setting.tiny and all(map(importlib.util.find_spec, ("triton", "liger_kernel"))):
-        liger = importlib.import_module("liger_kernel.transformers.functional")
-        peers["liger"] = functools.partial(op.liger, liger)
+    peers = liger_peer(op, setting)
     if op.name == "rmsnorm" and not setting.tiny and cutile.is_installed():
         from .cutile.rmsnorm import rmsnorm
 
