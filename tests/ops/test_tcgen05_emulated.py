@@ -12,12 +12,13 @@ from tests.emulator import Emulated
 from tests.ops.attention_oracle import check, make_inputs
 from tests.ops.linear_forms import BY_NAME, FORMS
 
-BINDINGS = ("attention", "gemm", "product", "row_layout")
+BINDINGS = ("attention", "gemm", "product", "quantize", "row_layout")
 KERNELS = (
     *("attention/forward.cpp", "attention/plan.cpp", "attention/sm100.cu"),
     *("gemm/linear.cpp", "gemm/plan.cpp", "gemm/sm100.cu"),
+    *("rowwise/plan.cpp", "rowwise/norm.cu"),
 )
-# It has no other kernels, so a call that is planned to one raises.
+# It has no other attention or product, so a call that is planned to one raises.
 SM100 = Emulated(
     ["attention", "linear", "linear_qkv", "linear_kv", "linear_glu"],
     [
