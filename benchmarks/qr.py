@@ -17,6 +17,7 @@ SQUARES = [(20, 32), (40, 176), (40, 352), (640, 512), (60, 1024), (8, 2048), (2
 SHAPES = [(batch, side, side) for batch, side in SQUARES]
 # Where PyTorch could be the faster.
 EDGES = [(65536, 8, 8), (4096, 64, 64), (1, 512, 512), (64, 4096, 16), (1, 65536, 64), (1, 8192, 8192)]
+EDGES += [(1, 2**20, 32), (1, 32768, 1024), (1, 12288, 12288), (1, 64, 65536)]
 PEERS: dict[str, Callable[[Tensor], object]] = {"geqrf": torch.geqrf, "qr": torch.linalg.qr}
 CHECKED_MATRICES = 2
 

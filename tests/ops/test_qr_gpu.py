@@ -6,6 +6,7 @@ import torch
 from benchmarks.qr import SHAPES, unpacked
 from tests.accuracy import poison_next_outputs
 from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean, require_memory
+from tests.ops.probes import Calls
 from tests.ops.qr_gates import (
     HARDEST,
     KERNEL_PATHS,
@@ -74,6 +75,17 @@ def test_the_target_shapes_and_their_workspace(k, sizes):
     ends = [0, -1]
     assert_gates(a[ends], q[ends], r[ends])
     assert_gates(a[ends], *unpacked(packed[ends], tau[ends]))
+
+
+@pytest.mark.parametrize(("batch", "rows", "is_ours"), [(1, 512, True), (1, 2**20, False), (8, 9000, True)])
+def test_by_default_only_a_few_tall_matrices_go_to_pytorch(k, monkeypatch, batch, rows, is_ours):
+    monkeypatch.setattr(k.ops.paths, "_forced", frozenset())
+    a = torch.randn(batch, rows, 40, device="cuda")
+    with Calls() as calls:
+        (packed, _), (_, r) = k.geqrf(a), k.qr(a)
+    ours = [function.__name__ for function, _ in calls.seen if function.namespace != "aten"]
+    assert ours == ["geqrf.default", "qr.default"] * is_ours
+    torch.testing.assert_close(packed[:, :40].triu(), r)
 
 
 @pytest.mark.parametrize("side", [8, 64])

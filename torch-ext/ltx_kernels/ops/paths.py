@@ -12,14 +12,15 @@ from .._ops import ops
 HOPPER = 9
 BLACKWELL = 10  # on 10.0, `attention` and `product` are the tcgen05 kernels
 
-# The compute capabilities, by major number, on which each path has been tested and timed.
+# The compute capabilities, by major number, that take each path by default. QR gains so much on Hopper, with
+# every arch's kernels, that no card is likely to lose.
 PROVEN_ON: dict[str, tuple[int, ...]] = {
     "attention": (HOPPER,),
     "product": (HOPPER,),
     "vae": (HOPPER,),
     "group_norm": (HOPPER,),
     "backward": (HOPPER,),
-    "qr": (HOPPER,),
+    "qr": (7, 8, HOPPER, BLACKWELL, 11, 12),
 }
 
 _MAJOR_LIMIT: int = ops.arch_limit() // 10
@@ -51,6 +52,10 @@ def takes(path: str, device: torch.device) -> bool:
     if device in _chosen and path in _chosen[device]:
         return _chosen[device][path]
     return major(device) in PROVEN_ON[path]
+
+
+def is_forced(path: str) -> bool:
+    return path in _forced
 
 
 def choose(gpu: torch.device, verdicts: Mapping[str, bool]) -> None:

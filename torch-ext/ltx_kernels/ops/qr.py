@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,11 @@ from ..reference import qr as reference
 from ..reference.qr import MODES
 from . import arch, checks, paths
 from .registration import register
+
+# Past these, a matrix is too tall for the chip, and its columns take a launch each. A few such matrices are
+# faster in PyTorch.
+MAX_HOPPER_ROWS, MAX_OTHER_ROWS = 8192, 512
+MIN_TALL_BATCH = 4
 
 
 class Reflectors(NamedTuple):
@@ -71,17 +77,28 @@ class _QrFromFactors(torch.autograd.Function):
             return _gradient(q, r, *grads).to(ctx.dtype), None, None
 
 
+def is_faster_in_pytorch(shape: torch.Size, major: int) -> bool:
+    max_rows = MAX_HOPPER_ROWS if major == paths.HOPPER else MAX_OTHER_ROWS
+    return shape[-2] > max_rows and math.prod(shape[:-2]) < MIN_TALL_BATCH
+
+
+def _takes_our_kernels(a: Tensor) -> bool:
+    if a.is_cuda and not paths.is_forced("qr") and is_faster_in_pytorch(a.shape, paths.major(a.device)):
+        return False
+    return paths.takes("qr", a.device)
+
+
 def geqrf(a: Tensor) -> Reflectors:
     """As `torch.geqrf`, in fp32: R with the reflectors packed below it, and `tau`. It has no gradient."""
     checks.floating("a", a, min_dims=2)
-    return Reflectors(*(_geqrf if paths.takes("qr", a.device) else reference.geqrf)(a, arch.forced))
+    return Reflectors(*(_geqrf if _takes_our_kernels(a) else reference.geqrf)(a, arch.forced))
 
 
 def qr(a: Tensor, mode: str = "reduced") -> Factors:
     """As `torch.linalg.qr`, in fp32; `mode` is "reduced", "complete" or "r"."""
     checks.floating("a", a, min_dims=2)
     checks.one_of("mode", mode, MODES)
-    function = _qr if paths.takes("qr", a.device) else reference.qr
+    function = _qr if _takes_our_kernels(a) else reference.qr
     # Where there is no gradient, the reference's backward says why.
     has_gradient = mode == "reduced" or (mode == "complete" and a.shape[-2] <= a.shape[-1])
     if function is _qr and has_gradient and a.requires_grad and torch.is_grad_enabled():
