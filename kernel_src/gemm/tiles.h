@@ -44,10 +44,7 @@ template <int kTokens_, int kAbreast_>
 struct WgmmaTiles {
   static constexpr int kTokens = kTokens_;
   static constexpr int kAbreast = kAbreast_;
-  static constexpr int kStages = (kTokens <= 64 ? 7 : kTokens <= 128 ? 6 : 5) - kAbreast;
-  // With few tokens the blocks in flight share few weights, too few to cover the latency of memory. So L2 is
-  // asked for them this many steps ahead.
-  static constexpr int kPrefetchSteps = kTokens <= 128 ? 16 : 0;
+  static constexpr int kStages = (kTokens <= 128 ? 6 : 5) - kAbreast;
   // A Scheduler group has this many units of tokens, or more if their x is smaller than this.
   static constexpr int kGroupTiles = kAbreast == 1 ? 8 : kTokens <= 192 ? 6 : 5;
   static constexpr int kGroupBytes = 12 << 20;
@@ -56,7 +53,6 @@ struct WgmmaTiles {
 // Calls `body` with each WgmmaTiles that is compiled.
 template <bool kFp8, class Body>
 constexpr void for_each_wgmma_tiles(Body body) {
-  if constexpr (!kFp8) body(WgmmaTiles<64, 1>{});  // FP8 is for many tokens
   body(WgmmaTiles<128, 1>{}), body(WgmmaTiles<168, 1>{}), body(WgmmaTiles<176, 1>{}),
       body(WgmmaTiles<192, 1>{});
   body(WgmmaTiles<168, 2>{}), body(WgmmaTiles<176, 2>{}), body(WgmmaTiles<192, 2>{});

@@ -109,18 +109,6 @@ struct WgmmaLinear {
           load(stage.weights[i / 2][i % 2], maps.weights[tile.projection_of(p, i % 2)],
                tile.first_row_of(p, i % 2), kAbreast == 2, i % 2);
         }
-        if (Tiles::kPrefetchSteps > 0 && tiles[0].first_token == 0) prefetch_weights(tiles[0], step);
-      }
-    }
-  }
-
-  __device__ __forceinline__ void prefetch_weights(const Tile& tile, int step) const {
-    const int last = step + Tiles::kPrefetchSteps;
-#pragma unroll 1
-    for (int ahead = step == 0 ? kStages : last; ahead <= last && ahead < steps; ++ahead) {
-      for (int half = 0; half < 2; ++half) {
-        ptx::prefetch_box_to_l2(maps.weights[tile.projection_of(p, half)],
-                                {ahead * kTileDepth, tile.first_row_of(p, half), 0, 0});
       }
     }
   }

@@ -70,7 +70,7 @@ def test_product_kernels_by_arch_fit_the_shared_memory(k, arch):
 
 def test_hopper_product_tiles_fill_the_last_round(k):
     assert [product_plan(k, 90, tokens)[2] for tokens in (3000, 5376, 5632, 6144)] == [192, 168, 176, 192]
-    assert [product_plan(k, 90, tokens)[2] for tokens in (500, 1000)] == [64, 128]
+    assert product_plan(k, 90, 1000)[2] == 128
 
 
 def test_blackwell_product_tiles_are_legal_and_fill_the_last_round(k):
