@@ -55,8 +55,9 @@ def assert_replays(call, inputs, new_inputs):
 
 def assert_repeats(call, inputs):
     first = call(*inputs)
-    for result in [call(*inputs) for _ in range(250)]:
-        assert_same(result, first)
+    for _ in range(5):  # each run of calls is back to back, and its results fit in memory
+        for result in [call(*inputs) for _ in range(50)]:
+            assert_same(result, first)
 
 
 def assert_sanitizer_clean(tool, workload_module):

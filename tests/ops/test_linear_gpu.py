@@ -28,7 +28,7 @@ def test_graph_replay_and_repeats(k, arch, name, tokens):
 
 
 @each_name
-@pytest.mark.parametrize("tokens", [1500, 2688, 2816, 3072, 4321])
+@pytest.mark.parametrize("tokens", [500, 1500, 2688, 2816, 3072, 4321])
 @pytest.mark.parametrize("depth", [8, 456])
 def test_each_block_takes_many_tiles_of_each_size(k, name, tokens, depth):
     form = BY_NAME[name]

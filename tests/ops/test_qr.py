@@ -156,6 +156,25 @@ def test_a_gpu_without_the_path_gets_pytorchs_result(k, device, monkeypatch):
     torch.testing.assert_close((*k.geqrf(a), *k.qr(a, "complete")), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("major", "shape", "is_routed"),
+    [
+        (9, (2, 4096, 4096), False),
+        (9, (65536, 64), False),
+        (9, (64, 2**20), False),
+        (9, (2**20, 32), True),
+        (9, (3, 9000, 9000), True),
+        (9, (2, 2, 9000, 9000), False),
+        (8, (512, 4096), False),
+        (8, (2, 4096, 4096), True),
+        (8, (8, 2048, 2048), False),
+    ],
+)
+def test_which_shapes_a_gpu_leaves_to_pytorch(k, monkeypatch, major, shape, is_routed):
+    monkeypatch.setattr(k.ops.paths, "major", lambda gpu: major)
+    assert k.ops.qr._is_faster_in_pytorch(torch.empty(shape, device="meta")) == is_routed
+
+
 def plan(k, arch, batch, rows, columns, q_columns=0):
     return k._ops.ops.qr_plan(batch, rows, columns, q_columns, arch, GPUS[arch][1])
 

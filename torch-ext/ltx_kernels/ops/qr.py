@@ -13,10 +13,11 @@ from ..reference.qr import MODES
 from . import arch, checks, paths
 from .registration import register
 
-# Past these, a matrix is too tall for the chip, and its columns take a launch each. A few such matrices are
-# faster in PyTorch.
-MAX_HOPPER_ROWS, MAX_OTHER_ROWS = 8192, 512
+# A matrix that is too tall for the chip takes a launch for each column. Past these sizes, fewer than
+# MIN_TALL_BATCH of them are faster in PyTorch.
 MIN_TALL_BATCH = 4
+MAX_HOPPER_ROWS, MAX_HOPPER_REFLECTORS = 2**18, 8192
+MAX_OTHER_ROWS = 512
 
 
 class Reflectors(NamedTuple):
@@ -77,13 +78,17 @@ class _QrFromFactors(torch.autograd.Function):
             return _gradient(q, r, *grads).to(ctx.dtype), None, None
 
 
-def is_faster_in_pytorch(shape: torch.Size, major: int) -> bool:
-    max_rows = MAX_HOPPER_ROWS if major == paths.HOPPER else MAX_OTHER_ROWS
-    return shape[-2] > max_rows and math.prod(shape[:-2]) < MIN_TALL_BATCH
+def _is_faster_in_pytorch(a: Tensor) -> bool:
+    *batch, rows, columns = a.shape
+    if paths.major(a.device) == paths.HOPPER:
+        is_too_tall = rows > MAX_HOPPER_ROWS or min(rows, columns) > MAX_HOPPER_REFLECTORS
+    else:
+        is_too_tall = rows > MAX_OTHER_ROWS
+    return is_too_tall and math.prod(batch) < MIN_TALL_BATCH
 
 
 def _takes_our_kernels(a: Tensor) -> bool:
-    if a.is_cuda and not paths.is_forced("qr") and is_faster_in_pytorch(a.shape, paths.major(a.device)):
+    if a.is_cuda and not paths.is_forced("qr") and _is_faster_in_pytorch(a):
         return False
     return paths.takes("qr", a.device)
 
