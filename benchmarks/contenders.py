@@ -30,23 +30,26 @@ def patch_strictly(setting: Setting, target: Any, fp8: bool = False) -> Any:
     return target
 
 
-def _race(setting: Setting, calls: Mapping[str, Callable[[], object]], peer: str, rounds: int) -> Result:
+def _race(
+    setting: Setting, calls: Mapping[str, Callable[[], object]], peer: str, rounds: int, replays: bool = False
+) -> Result:
     seconds, spread = alternate(
         {name: wall_timer(call, setting.device) for name, call in calls.items()}, rounds
     )
-    peaks = {} if setting.tiny else {name: _peak_bytes(call) for name, call in calls.items()}
+    # A graph's replay allocates nothing, so its peak would leave the activations out.
+    peaks = {} if setting.tiny or replays else {name: _peak_bytes(call) for name, call in calls.items()}
     return Result(seconds, (peer,), spread, peak_bytes=peaks)
 
 
 def compare(
-    setting: Setting, run: Callable[[Any], Tensor], rounds: int = 8, **models: Any
+    setting: Setting, run: Callable[[Any], Tensor], rounds: int = 8, replays: bool = False, **models: Any
 ) -> Callable[[], Result]:
-    """`models` are ours, compiled and eager."""
+    """`models` are ours, compiled and eager. `replays` says that ours runs as a CUDA graph."""
     calls = {name: functools.partial(run, model) for name, model in models.items()}
     # A deep random model amplifies rounding, so the yardstick is how far torch.compile moves the result.
     expected = calls["eager"]()
     require_close(calls["ours"](), expected, 2 * max(relative_error(calls["compiled"](), expected), 2**-6))
-    return functools.partial(_race, setting, calls, "compiled", rounds)
+    return functools.partial(_race, setting, calls, "compiled", rounds, replays)
 
 
 def beside_eager(
