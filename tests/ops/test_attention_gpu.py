@@ -51,6 +51,7 @@ def test_repeats_are_bitwise_equal(k, path):
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("form", ["full", "causal", "bias"])
 def test_each_block_takes_many_tiles_of_queries(k, size, form):
+    require_memory(8)  # for the oracle's scores
     inputs = make_inputs(3, 1100, 1100, 44, 11, size, torch.bfloat16, "cuda")
     mask = torch.randn(3, 44, 1, 1100, device="cuda").bfloat16() if form == "bias" else None
     options = {"causal": form == "causal", "mask": mask}
