@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import math
 import pickle
 import threading
 import weakref
@@ -283,7 +284,9 @@ def memory_in_use(device):
     if device == "cuda":
         return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
     tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
-    return len(tensors), sum(each.nbytes for each in tensors)
+    # An earlier test's torch.compile may have left tensors of symbolic size, which have no `nbytes`.
+    sizes = [size for each in tensors if type(size := math.prod(each.shape) * each.itemsize) is int]
+    return len(sizes), sum(sizes)
 
 
 def test_a_thousand_calls_do_not_grow_memory(k, device, small_buffers):
