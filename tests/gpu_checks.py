@@ -27,6 +27,14 @@ def gpu_half():
     return torch.bfloat16 if gpu_major() >= 8 else torch.float16
 
 
+def make_up_gpus(k, monkeypatch, *cards):
+    """`cards` stand for the GPUs' properties, and no path has been chosen on any."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: cards[gpu.index])
+    monkeypatch.setattr(k.ops.paths, "_chosen", {})
+    monkeypatch.setattr(k.ops.paths, "_majors", {})
+
+
 def require_tensor_cores(device, dtype):
     if device == "cuda" and dtype == torch.bfloat16 and gpu_major() < 8:
         pytest.skip("needs tensor cores for bf16")

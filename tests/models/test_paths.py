@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers.models.llama import modeling_llama
 
+from tests.gpu_checks import make_up_gpus
 from tests.models.subjects import Llama, counted
 from tests.models.test_fp8_replay import LTX, replays, warm_model, where  # noqa: F401
 from tests.models.test_rollback import interrupt
@@ -23,11 +24,8 @@ def paths(k, monkeypatch):
         SimpleNamespace(name="Hopper", major=9, minor=0, uuid="first"),
         SimpleNamespace(name="Ampere", major=8, minor=0, uuid="second"),
     ]
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: cards[gpu.index])
+    make_up_gpus(k, monkeypatch, *cards)
     monkeypatch.setattr(k.integrations.patching, "_kernel_failure", lambda gpu: None)
-    monkeypatch.setattr(k.ops.paths, "_chosen", {})
-    monkeypatch.setattr(k.ops.paths, "_majors", {})
     return k.ops.paths
 
 

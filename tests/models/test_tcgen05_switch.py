@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from tests.gpu_checks import make_up_gpus
 from tests.ops.probes import Calls
 
 GPU = torch.device("cuda", 0)
@@ -15,10 +16,7 @@ OWN, MMA = 0, 80
 @pytest.fixture
 def card(k, monkeypatch):
     card = SimpleNamespace(name="B200", major=10, minor=0, uuid="first")
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: card)
-    monkeypatch.setattr(k.ops.paths, "_chosen", {})
-    monkeypatch.setattr(k.ops.paths, "_majors", {})
+    make_up_gpus(k, monkeypatch, card)
     return card
 
 

@@ -30,6 +30,10 @@ def needs_module(name):
     return pytest.mark.skipif(is_missing and not os.environ.get("CI"), reason=f"needs {name}")
 
 
+def skip_outside_ci(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def run(*command, cwd, env=None, check=True):
     """Returns the finished process, with both of its streams in `stdout`."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}

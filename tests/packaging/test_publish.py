@@ -1,14 +1,13 @@
 """`make publish`, in a copy of the project, against a stand-in `nix` and a stand-in Hub."""
 
 import json
-import os
 import shlex
 import shutil
 import sys
 
 import pytest
 
-from tests.packaging.commands import run
+from tests.packaging.commands import run, skip_outside_ci
 from tests.packaging.stand_in_builder import MANIFEST
 from tests.packaging.stand_in_hub import TOKEN
 from tools import PROJECT_ROOT
@@ -75,8 +74,8 @@ class Fork:
 
 @pytest.fixture
 def fork(tmp_path, hub, bundle):
-    if not shutil.which("git") and not os.environ.get("CI"):
-        pytest.skip("needs git")
+    if not shutil.which("git"):
+        skip_outside_ci("needs git")
     return Fork(tmp_path, hub, bundle)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.packaging.commands import run
+from tests.packaging.commands import run, skip_outside_ci
 from tools.local import use_local_build
 
 PRODUCT = {
@@ -17,10 +17,6 @@ PRODUCT = {
     *("UTMALDG.4D.2CTA", "UTMALDG.4D", "UTMASTG.4D"),
 }
 ATTENTION = {"UTCHMMA", "UTCBAR", "LDTM.x32", "STTM.x32", "UTMALDG.4D", "UTMASTG.4D", "MUFU.EX2"}
-
-
-def skip_outside_ci(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def find_program(name):
