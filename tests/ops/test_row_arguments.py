@@ -61,6 +61,6 @@ def test_the_registered_op_guards_its_own_memory(k):
 
 @pytest.mark.gpu
 def test_running_out_of_memory_says_so(k):
-    with pytest.raises(RuntimeError, match="CUDA out of memory"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory"):
         k.gelu(torch.ones(1, device="cuda").expand(2**40))
     assert k.gelu(torch.zeros(4, device="cuda")).tolist() == [0.0] * 4

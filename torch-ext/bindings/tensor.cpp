@@ -74,7 +74,7 @@ Tensor allocate(const Tensor& like, const Sizes& sizes, std::optional<Dtype> dty
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), torch_dtype(type),
                                aoti_torch_device_type_cuda(), like.get_device_index(), &handle) != 0) {
-    // The stable ABI drops the exception's type. Batch-size finders look for these first words.
+    // By these first words, ops/registration.py and batch-size finders know the error.
     throw std::runtime_error("CUDA out of memory. ltx-kernels could not allocate " +
                              std::to_string(elements * size_of(type)) + " bytes");
   }

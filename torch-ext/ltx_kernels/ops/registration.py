@@ -73,10 +73,14 @@ def register(
     def call(*args: object) -> Any:
         if is_forward_mode():  # PyTorch would drop the tangents without a word
             raise NotImplementedError(f"{reference.__name__} has no forward-mode derivative")
-        if torch.is_grad_enabled() or torch.compiler.is_compiling():
-            return op(*args)
-        with torch._C._AutoDispatchBelowAutograd():  # spares a round trip through Python
-            return op(*args)
+        try:
+            if torch.is_grad_enabled() or torch.compiler.is_compiling():
+                return op(*args)
+            with torch._C._AutoDispatchBelowAutograd():  # spares a round trip through Python
+                return op(*args)
+        except RuntimeError as error:
+            _raise_if_out_of_memory(error)
+            raise
 
     return call
 
@@ -87,9 +91,19 @@ def _refusing_gradients(op: Callable[..., Any], name: str) -> Callable[..., Any]
             torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in args)
         ):
             raise NotImplementedError(f"{name} has no gradient")
-        return op(*args)
+        try:
+            return op(*args)
+        except RuntimeError as error:
+            _raise_if_out_of_memory(error)
+            raise
 
     return call
+
+
+def _raise_if_out_of_memory(error: RuntimeError) -> None:
+    """The stable ABI drops the type, which is what callers catch to fall back on tiles or smaller batches."""
+    if str(error).startswith("CUDA out of memory"):
+        raise torch.OutOfMemoryError(str(error)) from None
 
 
 def is_forward_mode() -> bool:
