@@ -3,7 +3,7 @@
 #   make demo
 #   make test [ARGS="-k rope -x"]
 #   make build [ARCH=90 | ARCH=75-ptx | BACKEND=cpu]    demo, test and bench take these too
-#   make bench [FILTER=rmsnorm]
+#   make bench [FILTER=rmsnorm] [ARGS="--jobs 16 --resume"]
 #   make publish [REPO=your-org/ltx-kernels] [ARGS=--private]
 #   make lint, make format, make clean
 
@@ -44,7 +44,7 @@ test-old-cuda: $(call installed,dev)
 	$(PYTHON) -m tools.oldest_cuda $(ARGS)
 
 bench: build $(call installed,bench)
-	$(PYTHON) -m benchmarks $(FILTER)
+	$(PYTHON) -m benchmarks $(FILTER) $(ARGS)
 
 publish: $(call installed,dev)
 	$(PYTHON) -m tools.publish $(call option,--repo,REPO) $(call option,,ARGS)

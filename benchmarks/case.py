@@ -38,13 +38,16 @@ class Result:
         return self.seconds[over] / self.seconds["ours"]
 
 
+# Builds and compiles, possibly beside other cases, and returns the step that needs the GPU alone.
+Prepare = Callable[[Setting], Callable[[], Result]]
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
-    # Builds and compiles, possibly beside other cases, and returns the step that needs the GPU alone.
-    prepare: Callable[[Setting], Callable[[], Result]]
-    heavy: bool = False
-    charted: bool = True  # if it is heavy
+    prepare: Prepare
+    gigabytes: int = 0  # a model's GPU memory at its peak, estimated with room to spare; ops give none
+    charted: bool = False
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

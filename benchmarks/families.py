@@ -100,14 +100,13 @@ def _prepare(
 
 
 def cases() -> Iterator[Case]:
-    for label, name, make_step, compiles in [
-        ("FLUX step 1024", "flux", _flux_step, True),
-        ("LTX-2 step", "ltx2", _ltx2_step, True),
-        ("SDXL step 1024", "sdxl", _unet_step, False),
-        ("SD1.5 step", "sd15", _unet_step, False),
-        ("DiT step", "dit", _dit_step, False),
-        ("Falcon prefill", "falcon", _prefill, False),
-        ("Gemma prefill", "gemma", _prefill, False),
+    for label, name, make_step, compiles, gigabytes in [
+        ("FLUX step 1024", "flux", _flux_step, True, 27),
+        ("LTX-2 step", "ltx2", _ltx2_step, True, 43),
+        ("SDXL step 1024", "sdxl", _unet_step, False, 20),
+        ("SD1.5 step", "sd15", _unet_step, False, 8),
+        ("DiT step", "dit", _dit_step, False, 7),
+        ("Falcon prefill", "falcon", _prefill, False, 50),
+        ("Gemma prefill", "gemma", _prefill, False, 62),
     ]:
-        prepare = functools.partial(_prepare, name, make_step, compiles)
-        yield Case(f"family {label}", prepare, heavy=True, charted=False)
+        yield Case(f"family {label}", functools.partial(_prepare, name, make_step, compiles), gigabytes)

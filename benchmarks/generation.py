@@ -78,6 +78,9 @@ def _generation(size: str, batch: int, setting: Setting) -> Callable[[], Result]
 
 
 def cases() -> Iterator[Case]:
-    for label, size, batch in [("Llama-3-8B", "8b", 1), ("Llama-3-8B", "8b", 8), ("Llama-3.2-1B", "1b", 1)]:
-        prepare = functools.partial(_generation, size, batch)
-        yield Case(f"generate {label} batch {batch}", prepare, heavy=True, charted=False)
+    for label, size, batch, gigabytes in [
+        ("Llama-3-8B", "8b", 1, 20),
+        ("Llama-3-8B", "8b", 8, 24),
+        ("Llama-3.2-1B", "1b", 1, 7),
+    ]:
+        yield Case(f"generate {label} batch {batch}", functools.partial(_generation, size, batch), gigabytes)

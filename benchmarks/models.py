@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .case import Case, Result, Setting
+from .case import Case, Prepare, Result, Setting
 from .contenders import compare, compile_blocks, patch_strictly, sharing_weights
 
 
@@ -107,19 +107,17 @@ def _llama_prefill(tokens: int, setting: Setting) -> Callable[[], Result]:
 
 
 def cases() -> Iterator[Case]:
-    for label, video in [
-        ("49 frames", Video(49)),
-        ("161 frames", Video(161)),
-        ("161 frames per-token", Video(161, per_token=True)),
-        ("704x480 121 frames", Video(121, 704, 480)),
-    ]:
-        yield Case(f"model LTX-2B step {label}", functools.partial(_ltx_step, "2b", video), heavy=True)
-    yield Case("model LTX-13B step 49 frames", functools.partial(_ltx_step, "13b", Video(49)), heavy=True)
-    yield Case(
-        "model LTX-2B fp8 step 49 frames", functools.partial(_ltx_step, "2b", Video(49), fp8=True), heavy=True
-    )
-    yield Case("model LTX-2B fp8 30 steps 49 frames", _ltx_fp8_denoising, heavy=True)
-    for tokens in (4096, 1000):
-        yield Case(
-            f"model Llama-3-8B prefill {tokens}", functools.partial(_llama_prefill, tokens), heavy=True
-        )
+    step_2b = functools.partial(_ltx_step, "2b")
+    workloads: list[tuple[str, Prepare, int]] = [
+        ("LTX-2B step 49 frames", functools.partial(step_2b, Video(49)), 6),
+        ("LTX-2B step 161 frames", functools.partial(step_2b, Video(161)), 7),
+        ("LTX-2B step 161 frames per-token", functools.partial(step_2b, Video(161, per_token=True)), 8),
+        ("LTX-2B step 704x480 121 frames", functools.partial(step_2b, Video(121, 704, 480)), 7),
+        ("LTX-13B step 49 frames", functools.partial(_ltx_step, "13b", Video(49)), 29),
+        ("LTX-2B fp8 step 49 frames", functools.partial(step_2b, Video(49), fp8=True), 9),
+        ("LTX-2B fp8 30 steps 49 frames", _ltx_fp8_denoising, 10),
+        ("Llama-3-8B prefill 4096", functools.partial(_llama_prefill, 4096), 27),
+        ("Llama-3-8B prefill 1000", functools.partial(_llama_prefill, 1000), 20),
+    ]
+    for name, prepare, gigabytes in workloads:
+        yield Case(f"model {name}", prepare, gigabytes, charted=True)

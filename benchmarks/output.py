@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from tools.local import load_kernels
+
 from .case import Result
 
 
@@ -43,7 +45,32 @@ def describe(name: str, result: Result) -> str:
 def environment(device: str) -> dict[str, Any]:
     card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     versions = {name: importlib.metadata.version(name) for name in ("diffusers", "transformers")}
-    return {"card": card, "torch": torch.__version__, "cudnn": torch.backends.cudnn.version(), **versions}
+    return {
+        "card": card,
+        "build": load_kernels()._ops.add_op_namespace_prefix("").rstrip(":"),
+        "torch": torch.__version__,
+        "cudnn": torch.backends.cudnn.version(),
+        **versions,
+    }
+
+
+def load(path: Path, machine: dict[str, Any]) -> dict[str, Result]:
+    """What `save` left there, if anything. Figures of two cards or builds must not pass for one run's."""
+    if not path.exists():
+        return {}
+    try:
+        saved = json.loads(path.read_text())
+        theirs = dict(saved["environment"])
+        results = {
+            name: Result(**entry | {"peers": tuple(entry["peers"])})
+            for name, entry in saved["results"].items()
+        }
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} holds no benchmark results") from error
+    for name, value in machine.items():
+        if theirs.get(name) != value:
+            raise ValueError(f"{path} was measured with {name} {theirs.get(name)}, and this is {value}")
+    return results
 
 
 def save(path: Path, machine: dict[str, Any], results: dict[str, Result]) -> None:

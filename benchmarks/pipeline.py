@@ -12,11 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .case import Case, Result, Setting
+from .case import Case, Prepare, Result, Setting
 from .contenders import beside_eager, compare, compile_blocks, patch_strictly, sharing_weights
 from .models import Video, generating, ltx_step_inputs, with_parts
-
-Prepare = Callable[[Setting], Callable[[], Result]]
 
 
 def _compile_decoder(setting: Setting, eager: Any) -> Any:
@@ -77,11 +75,11 @@ def _on_the_path(prepare: Prepare, setting: Setting) -> Callable[[], Result]:
 
 
 def cases() -> Iterator[Case]:
-    workloads: dict[str, Prepare] = {
-        "VAE 0.9.0 decode 49 frames": functools.partial(_decode, "0.9.0"),
-        "VAE 0.9.5 decode 49 frames": functools.partial(_decode, "0.9.5"),
-        "LTX-2B 30 steps and decode": _pipeline,
-        "LTX-2B LoRA step": _lora_step,
-    }
-    for name, prepare in workloads.items():
-        yield Case(f"pipeline {name}", functools.partial(_on_the_path, prepare), heavy=True, charted=False)
+    workloads: list[tuple[str, Prepare, int]] = [
+        ("VAE 0.9.0 decode 49 frames", functools.partial(_decode, "0.9.0"), 8),
+        ("VAE 0.9.5 decode 49 frames", functools.partial(_decode, "0.9.5"), 10),
+        ("LTX-2B 30 steps and decode", _pipeline, 12),
+        ("LTX-2B LoRA step", _lora_step, 16),
+    ]
+    for name, prepare, gigabytes in workloads:
+        yield Case(f"pipeline {name}", functools.partial(_on_the_path, prepare), gigabytes)
