@@ -27,7 +27,8 @@ int32_t torch_dtype(Dtype dtype) {
 }  // namespace
 
 void fail(const char* argument, const std::string& problem) {
-  throw std::invalid_argument(std::string(argument) + " " + problem);
+  // By its last word, ops/registration.py knows the error.
+  throw std::invalid_argument(std::string(argument) + " " + problem + " (ltx-kernels)");
 }
 
 void check(const char* op, Status status) {

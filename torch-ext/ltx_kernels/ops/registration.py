@@ -79,7 +79,7 @@ def register(
             with torch._C._AutoDispatchBelowAutograd():  # spares a round trip through Python
                 return op(*args)
         except RuntimeError as error:
-            _raise_if_out_of_memory(error)
+            _raise_with_its_type(error)
             raise
 
     return call
@@ -94,16 +94,19 @@ def _refusing_gradients(op: Callable[..., Any], name: str) -> Callable[..., Any]
         try:
             return op(*args)
         except RuntimeError as error:
-            _raise_if_out_of_memory(error)
+            _raise_with_its_type(error)
             raise
 
     return call
 
 
-def _raise_if_out_of_memory(error: RuntimeError) -> None:
-    """The stable ABI drops the type, which is what callers catch to fall back on tiles or smaller batches."""
-    if str(error).startswith("CUDA out of memory"):
-        raise torch.OutOfMemoryError(str(error)) from None
+def _raise_with_its_type(error: RuntimeError) -> None:
+    """The stable ABI does not carry an error's type, so bindings/tensor.cpp puts it in the words."""
+    text = str(error)
+    if text.startswith("CUDA out of memory"):
+        raise torch.OutOfMemoryError(text) from None
+    if text.endswith(" (ltx-kernels)"):  # torch 2.13 makes a ValueError of these, and 2.16 does not
+        raise ValueError(text) from None
 
 
 def is_forward_mode() -> bool:
