@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from ..ops.fp8 import attention_fp8, linear_fp8, linear_glu_fp8, linear_qkv_fp8,
 from .fp8_weights import fp8_weight
 
 
-class Quantized(NamedTuple):
+@dataclass(eq=False)  # torch.compile 2.10 cannot trace the properties of a NamedTuple
+class Quantized:
     """Stands for a 16-bit tensor on its way into a product. Without scales, the product quantises it."""
 
     dtype: torch.dtype
