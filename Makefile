@@ -24,7 +24,7 @@ CLANG_FORMAT = $(PYTHON) -c 'import clang_format; clang_format.clang_format()'
 
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: build demo test test-old-pair test-old-cuda bench publish lint format clean
+.PHONY: build demo test test-old-pair test-old-cuda test-new-cuda bench publish lint format clean
 
 build: $(call installed,dev nvcc)
 	$(PYTHON) -m tools.build $(call option,--arch,ARCH) $(call option,--backend,BACKEND)
@@ -41,7 +41,10 @@ test-old-pair: build $(OLD_PAIR)/.installed
 		tests/models tests/packaging/test_hub_loading.py $(ARGS)
 
 test-old-cuda: $(call installed,dev)
-	$(PYTHON) -m tools.oldest_cuda $(ARGS)
+	$(PYTHON) -m tools.hub_cuda oldest $(ARGS)
+
+test-new-cuda: $(call installed,dev)
+	$(PYTHON) -m tools.hub_cuda newest $(ARGS)
 
 bench: build $(call installed,bench)
 	$(PYTHON) -m benchmarks $(FILTER) $(ARGS)

@@ -1,4 +1,4 @@
-"""Builds with the oldest CUDA release that the Hub builder takes, as C++20, and loads the result."""
+"""Builds with the oldest or the newest CUDA release of the Hub builder, as C++20, and loads the result."""
 
 import argparse
 import os
@@ -11,14 +11,16 @@ from pathlib import Path
 
 from . import PROJECT_ROOT
 from .build import BuildError, BuildOptions, build_into
+from .build.manifest import parse_version
 from .build.pipeline import cache_dir
 from .build.toolchain import OLDEST_CUDA, Cuda, find_cuda, inspect_nvcc
 
-RELEASE = "{}.{}".format(*OLDEST_CUDA)
+RELEASES = {"oldest": "{}.{}".format(*OLDEST_CUDA), "newest": "13.2"}
 
 
 def main() -> int | str:
-    parser = argparse.ArgumentParser(prog="python -m tools.oldest_cuda", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.hub_cuda", description=__doc__)
+    parser.add_argument("release", choices=RELEASES)
     parser.add_argument("--all-archs", action="store_true", help="default: each section's first arch")
     parser.add_argument("--jobs", type=int, help="compilers to run at once (default: one per core)")
     parser.add_argument("--verbose", action="store_true", help="print registers and spills (ptxas -v)")
@@ -26,43 +28,44 @@ def main() -> int | str:
     if args.jobs is not None and args.jobs < 1:
         parser.error("--jobs must be at least 1")
 
+    release = RELEASES[args.release]
     options = BuildOptions(
         backend="cuda", first_archs=not args.all_archs, jobs=args.jobs, verbose=args.verbose, cxx_standard=20
     )
     try:
-        cuda = _find_or_install()
+        cuda = _find_or_install(release)
         if cuda is None:
-            print(f"SKIPPED: there is no CUDA {RELEASE} in CUDA_HOME, and no micromamba to install it")
+            print(f"SKIPPED: there is no CUDA {release} in CUDA_HOME, and no micromamba to install it")
             return 0
-        with tempfile.TemporaryDirectory(prefix=f"cuda-{RELEASE}-") as out:
+        with tempfile.TemporaryDirectory(prefix=f"cuda-{release}-") as out:
             build_into(Path(out), replace(options, cuda=cuda))
             _load(next(Path(out).iterdir()))
     except BuildError as error:
         return f"error: {error}"
-    print(f"CUDA {RELEASE} builds the package, and get_kernel loads it")
+    print(f"CUDA {release} builds the package, and get_kernel loads it")
     return 0
 
 
-def _find_or_install() -> Cuda | None:
+def _find_or_install(release: str) -> Cuda | None:
     cuda = find_cuda(torch=None)
-    if cuda and cuda.version == OLDEST_CUDA:
+    if cuda and cuda.version == parse_version(release):
         return cuda
-    home = cache_dir(PROJECT_ROOT) / f"cuda-{RELEASE}"
+    home = cache_dir(PROJECT_ROOT) / f"cuda-{release}"
     if not (home / ".installed").exists():
         micromamba = shutil.which("micromamba")
         if micromamba is None:
             return None
-        _install(micromamba, home)
+        _install(micromamba, release, home)
     return inspect_nvcc(home / "bin/nvcc")
 
 
-def _install(micromamba: str, home: Path) -> None:
+def _install(micromamba: str, release: str, home: Path) -> None:
     shutil.rmtree(home, ignore_errors=True)
     channel = ["--override-channels", "--channel", "conda-forge"]
     # `cuda-nvcc` would bring a host compiler too.
     command = [micromamba, "create", "--quiet", "--yes", "--prefix", str(home), *channel]
-    if subprocess.call([*command, f"cuda-nvcc-impl={RELEASE}"]) != 0:
-        raise BuildError(f"micromamba could not install CUDA {RELEASE} in {home}")
+    if subprocess.call([*command, f"cuda-nvcc-impl={release}"]) != 0:
+        raise BuildError(f"micromamba could not install CUDA {release} in {home}")
     (home / ".installed").touch()
 
 
