@@ -47,7 +47,7 @@ def environment(device: str) -> dict[str, Any]:
     versions = {name: importlib.metadata.version(name) for name in ("diffusers", "transformers")}
     return {
         "card": card,
-        "build": load_kernels()._ops.add_op_namespace_prefix("").rstrip(":"),
+        "build": load_kernels()._ops.ops.name,
         "torch": torch.__version__,
         "cudnn": torch.backends.cudnn.version(),
         **versions,

@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -70,7 +71,7 @@ def test_a_child_that_cannot_start_blames_no_kernel(k, monkeypatch, interpreter)
 
 
 def test_a_child_with_another_build_tests_nothing(k, monkeypatch):
-    monkeypatch.setattr(k.probing.result, "add_op_namespace_prefix", lambda name: "_since_rebuilt::")
+    monkeypatch.setattr(k.probing.result, "ops", SimpleNamespace(name="_since_rebuilt"))
     assert all("another build" in each.detail for each in k.selftest("cpu").outcomes)
 
 

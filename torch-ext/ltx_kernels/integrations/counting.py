@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._ops import add_op_namespace_prefix
+from .._ops import ops
 from .forwards import Patch
 
-_NAMESPACE = add_op_namespace_prefix("").rstrip(":")
 # PyTorch's ops for work that we have kernels for. Inference mode shows them whole, other modes taken apart:
 # a norm in steps has one rsqrt, and attention in steps one softmax.
 _OPS_OF_WORK = {
@@ -59,7 +58,7 @@ class _CountingMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op.__name__.partition(".")[0]
-        if op.namespace == _NAMESPACE:
+        if op.namespace == ops.name:
             self._counts.kernels[name] += 1
         else:
             work = "attention" if "attention" in name else _WORK.get(name)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._ops import add_op_namespace_prefix
+from .._ops import ops
 from ..ops import paths
 
 PASSED, FAILED = "passed", "FAILED"
@@ -29,7 +29,7 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, device: torch.device) -> Origin:
-        build = add_op_namespace_prefix("").rstrip(":")
+        build = ops.name
         if device.type != "cuda" or device.index >= torch.cuda.device_count():
             return cls(build, device)
         card = torch.cuda.get_device_properties(device)
