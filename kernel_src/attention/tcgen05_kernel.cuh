@@ -10,18 +10,14 @@
 
 #include "attention/row_softmax.cuh"
 #include "attention/scheduler.cuh"
+#include "attention/tensor_maps.cuh"
 #include "attention/tiles.h"
 #include "device/swizzled_shared.cuh"
 #include "device/swizzled_tile.cuh"
 #include "device/tensor_memory.cuh"
-#include "host/tensor_map.cuh"
 #include "ptx/grid_dependency.cuh"
 
 namespace ltx::attention {
-
-struct Tcgen05Maps {
-  CUtensorMap q, k, v, out;
-};
 
 template <class T, class Tiles>
 struct Tcgen05Attention {
@@ -64,7 +60,7 @@ struct Tcgen05Attention {
   };
 
   const Params& p;
-  const Tcgen05Maps& maps;
+  const TensorMaps& maps;
   const Scheduler& scheduler;
   Shared& shared;
   const uint32_t memory;
@@ -366,7 +362,7 @@ class Tcgen05Attention<T, Tiles>::Group : Tcgen05Attention {
 template <class Block>
 __global__ __launch_bounds__(Block::kThreads,
                              1) void tcgen05_attention(const __grid_constant__ Params p,
-                                                       const __grid_constant__ Tcgen05Maps maps,
+                                                       const __grid_constant__ TensorMaps maps,
                                                        const __grid_constant__ Scheduler scheduler) {
   auto& shared = swizzled_shared<typename Block::Shared>();
   // The shuffle tells the compiler that it is uniform.
@@ -399,19 +395,8 @@ __global__ __launch_bounds__(Block::kThreads,
 template <class T, class Tiles>
 Status launch_tcgen05(const Params& p, const DeviceFacts& device, Stream stream) {
   using Block = Tcgen05Attention<T, Tiles>;
-  Tcgen05Maps maps;
-  Status status;
-  const auto describe = [&](CUtensorMap& map, Heads from, int tokens, int heads, int box_rows) {
-    const auto [data, sample_stride, token_stride, head_stride] = from;
-    const MappedTensor tensor{
-        data, {p.head_size, tokens, heads, p.batch}, {token_stride, head_stride, sample_stride}};
-    if (status.ok()) status = make_tensor_map(&map, tensor, box_rows);
-  };
-  const int64_t width = int64_t{p.heads} * p.head_size;
-  describe(maps.q, p.q, p.queries, p.heads, Tiles::kGroupQueries);
-  describe(maps.k, p.k, p.keys, p.kv_heads, Tiles::kKeys);
-  describe(maps.v, p.v, p.keys, p.kv_heads, Tiles::kKeys);
-  describe(maps.out, {p.out, p.queries * width, width, p.head_size}, p.queries, p.heads, kWarpSize);
+  TensorMaps maps;
+  const Status status = make_maps(&maps, p, {Tiles::kGroupQueries, Tiles::kKeys, kWarpSize});
   if (!status.ok()) return status;
 
   const Scheduler scheduler(p, Tiles::kQueries, device);

@@ -5,17 +5,13 @@
 #include "attention/fp8_scale.cuh"
 #include "attention/scheduler.cuh"
 #include "attention/softmax.cuh"
+#include "attention/tensor_maps.cuh"
 #include "attention/tiles.h"
 #include "device/pipeline.cuh"
 #include "device/swizzled_tile.cuh"
-#include "host/tensor_map.cuh"
 #include "ptx/grid_dependency.cuh"
 
 namespace ltx::attention {
-
-struct TensorMaps {
-  CUtensorMap q, k, v, out;
-};
 
 template <class T, class Tiles, bool kKeyBias>
 struct WgmmaAttention {
@@ -358,21 +354,8 @@ __global__ __launch_bounds__(Block::kThreads,
 template <class T, class Tiles, bool kKeyBias>
 Status launch_wgmma(const Params& p, const DeviceFacts& device, Stream stream) {
   using Block = WgmmaAttention<T, Tiles, kKeyBias>;
-  const int out_size = p.out_scales ? p.head_size / 2 : p.head_size;  // the map of e4m3 counts pairs
-  const int64_t token_stride = int64_t{p.heads} * out_size;
-  const Heads out{p.out, p.queries * token_stride, token_stride, out_size};
-
   TensorMaps maps;
-  Status status;
-  const auto map = [&](CUtensorMap* to, const Heads& from, int tokens, int heads, int size, int box_rows) {
-    const MappedTensor tensor{
-        from.data, {size, tokens, heads, p.batch}, {from.token_stride, from.head_stride, from.sample_stride}};
-    if (status.ok()) status = make_tensor_map(to, tensor, box_rows);
-  };
-  map(&maps.q, p.q, p.queries, p.heads, p.head_size, Block::kQueries);
-  map(&maps.k, p.k, p.keys, p.kv_heads, p.head_size, Block::kKeys);
-  map(&maps.v, p.v, p.keys, p.kv_heads, p.head_size, Block::kKeys);
-  map(&maps.out, out, p.queries, p.heads, out_size, kWarpRows);
+  Status status = make_maps(&maps, p, {Block::kQueries, Block::kKeys, kWarpRows});
   if (status.ok() && p.out_scales) status = launch_find_peaks<T>(p, stream);
   if (!status.ok()) return status;
 

@@ -7,13 +7,10 @@
 
 #include "device/tensor_memory.cuh"
 #include "gemm/scheduler.cuh"
+#include "gemm/tensor_maps.cuh"
 #include "gemm/wgmma_sums.cuh"
 
 namespace ltx::gemm {
-
-struct Tcgen05Maps {
-  CUtensorMap x, weights[kMaxProjections], outputs[kMaxProjections], gate, residual;
-};
 
 template <class T>
 class Tcgen05Crew {
@@ -40,16 +37,14 @@ class Tcgen05Crew {
     int gate_boundary;
   };
 
-  __device__ __forceinline__ Tcgen05Crew(const Params& p, const Tcgen05Maps& maps, Slot* slots,
+  __device__ __forceinline__ Tcgen05Crew(const Params& p, const TensorMaps& maps, Slot* slots,
                                          Barriers& barriers, int number)
       : p(p), maps(maps), slots(slots), barriers(barriers), first_token(number * kStrip) {}
-
-  static constexpr bool gates_by_token(const Params& p) { return p.gate && p.tokens_per_gate == 1; }
 
   // One thread.
   __device__ __forceinline__ void fill(const Tile& tile, int tokens) {
     for_each_strip(tokens, [&](int token) {
-      if (gates_by_token(p)) fill_slot(&maps.gate, tile, token);
+      if (has_token_gate(p)) fill_slot(&maps.gate, tile, token);
       fill_slot(p.residual ? &maps.residual : nullptr, tile, token);
     });
   }
@@ -57,7 +52,7 @@ class Tcgen05Crew {
   // One thread.
   __device__ __forceinline__ void drain(const Tile& tile, int tokens) {
     for_each_strip(tokens, [&](int token) {
-      if (gates_by_token(p)) drain_slot(0, tile, token);
+      if (has_token_gate(p)) drain_slot(0, tile, token);
       drain_slot(p.paired ? 1 : 2, tile, token);
     });
   }
@@ -75,7 +70,7 @@ class Tcgen05Crew {
       const auto value = [&](const Matrix& from, int row) -> float { return row_of<T>(from, row)[feature]; };
       own.bias[i] = bias_of<T>(projection, feature);
       if (p.gate_table) own.table[i] = value(p.gate_table, 0);
-      if (!p.gate || gates_by_token(p)) continue;
+      if (!p.gate || has_token_gate(p)) continue;
       own.gates[0][i] = own.table[i] + value(p.gate, gate_row);
       own.gates[1][i] = own.table[i] + value(p.gate, gate_row + (boundary < p.tokens));
     }
@@ -93,7 +88,7 @@ class Tcgen05Crew {
       for (int i = 0; i < kStrip; ++i) sums.halves[i / 8][i % 8] += own.bias[i / 8 * 2 + i / 2 % 2];
       sums.activate(p.activation, p.paired);
 
-      if (gates_by_token(p)) {
+      if (has_token_gate(p)) {
         sums.join_staged(borrow_slot(), [&](float sum, float gate, int feature) {
           return sum * (gate + own.table[feature]);
         });
@@ -110,7 +105,7 @@ class Tcgen05Crew {
 
  private:
   const Params& p;
-  const Tcgen05Maps& maps;
+  const TensorMaps& maps;
   Slot* const slots;
   Barriers& barriers;
   const int first_token;

@@ -8,7 +8,6 @@
 
 #include "device/swizzled_shared.cuh"
 #include "gemm/tcgen05_epilogue.cuh"
-#include "host/tensor_map.cuh"
 #include "ptx/grid_dependency.cuh"
 #include "ptx/remote.cuh"
 
@@ -45,7 +44,7 @@ struct Tcgen05Linear {
   static_assert(offsetof(Shared, memory) + sizeof(Shared::memory) <= Tiles::kSharedBytes);
 
   const Params& p;
-  const Tcgen05Maps& maps;
+  const TensorMaps& maps;
   const Scheduler& scheduler;
   const int tile_tokens;
   Shared& shared;
@@ -172,7 +171,7 @@ struct Tcgen05Linear {
 template <class Block>
 __global__ __launch_bounds__(Block::kThreads,
                              1) void tcgen05_linear(const __grid_constant__ Params p,
-                                                    const __grid_constant__ Tcgen05Maps maps,
+                                                    const __grid_constant__ TensorMaps maps,
                                                     const __grid_constant__ Scheduler scheduler,
                                                     const int tile_tokens) {
   auto& shared = swizzled_shared<typename Block::Shared>();
@@ -194,22 +193,9 @@ __global__ __launch_bounds__(Block::kThreads,
 template <class T>
 Status launch_tcgen05(const Params& p, int tile_tokens, const DeviceFacts& device, Stream stream) {
   using Block = Tcgen05Linear<T>;
-  constexpr int kPair = Block::kPair, kStrip = Tcgen05Tiles::kStripTokens;
-  Tcgen05Maps maps;
-  Status status;
-  const auto describe = [&](CUtensorMap& map, Matrix matrix, int rows, int columns, int box_rows) {
-    const MappedTensor tensor{matrix.data, {columns, rows, 1, 1}, {matrix.stride, 0, 0}};
-    if (status.ok()) status = make_tensor_map(&map, tensor, box_rows);
-  };
-  describe(maps.x, p.x, p.tokens, p.depth, tile_tokens / kPair);
-  for (int i = 0; i < p.count; ++i) {
-    const auto& [weight, bias, out, features] = p.projections[i];
-    describe(maps.weights[i], weight, features, p.depth, Block::kWeightRows);
-    if (i < outputs_of(p)) describe(maps.outputs[i], {out, features}, p.tokens, features, kStrip);
-  }
-  const int features = p.projections[0].features;
-  if (Block::Crew::gates_by_token(p)) describe(maps.gate, p.gate, p.tokens, features, kStrip);
-  if (p.residual) describe(maps.residual, p.residual, p.tokens, features, kStrip);
+  constexpr int kPair = Block::kPair;
+  TensorMaps maps;
+  const Status status = make_maps(&maps, p, {tile_tokens / kPair, Block::kWeightRows, Block::Crew::kStrip});
   if (!status.ok()) return status;
 
   const Scheduler scheduler(p, tile_tokens, Tcgen05Tiles::kGroupTiles, kPair);

@@ -7,21 +7,14 @@
 #pragma once
 
 #include "device/pipeline.cuh"
+#include "device/swizzled_shared.cuh"
 #include "gemm/fp8_scales.cuh"
+#include "gemm/tensor_maps.cuh"
 #include "gemm/wgmma_sums.cuh"
-#include "host/tensor_map.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/grid_dependency.cuh"
 
 namespace ltx::gemm {
-
-struct TensorMaps {
-  CUtensorMap x, weights[kMaxProjections], outputs[kMaxProjections], gate, residual;
-};
-
-constexpr bool has_token_gate(const Params& p) {
-  return p.gate && p.tokens_per_gate == 1;
-}
 
 // P is Params or Fp8Params.
 template <class T, class Tiles, class P>
@@ -331,8 +324,7 @@ __global__ __cluster_dims__(kCluster, 1, 1)
     __launch_bounds__(Block::kThreads, 1) void wgmma_linear(const __grid_constant__ typename Block::Params p,
                                                             const __grid_constant__ TensorMaps maps,
                                                             const __grid_constant__ Scheduler scheduler) {
-  extern __shared__ __align__(1024) char wgmma_memory[];
-  const Block block{p, maps, scheduler, *reinterpret_cast<typename Block::Shared*>(wgmma_memory)};
+  const Block block{p, maps, scheduler, swizzled_shared<typename Block::Shared>()};
   const int warp =
       __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);  // tells the compiler that it is uniform
 
@@ -362,20 +354,7 @@ template <class T, class Tiles, class P>
 Status launch_wgmma(const P& p, const DeviceFacts& device, Stream stream) {
   using Block = WgmmaLinear<T, Tiles, P>;
   TensorMaps maps;
-  Status status;
-  const auto map = [&](CUtensorMap* to, const Matrix& from, int rows, int columns, int box_rows) {
-    if (status.ok())
-      status = make_tensor_map(to, {from.data, {columns, rows, 1, 1}, {from.stride, 0, 0}}, box_rows);
-  };
-  map(&maps.x, p.x, p.tokens, p.depth, Tiles::kTokens);
-  for (int i = 0; i < p.count; ++i) {
-    const Projection& each = p.projections[i];
-    const int columns = each.features >> has_fp8_output(p);
-    map(&maps.weights[i], each.weight, each.features, p.depth, kHalfFeatures);
-    if (i < outputs_of(p)) map(&maps.outputs[i], {each.out, columns}, p.tokens, columns, Tiles::kTokens);
-  }
-  if (has_token_gate(p)) map(&maps.gate, p.gate, p.tokens, p.projections[0].features, Tiles::kTokens);
-  if (p.residual) map(&maps.residual, p.residual, p.tokens, p.projections[0].features, Tiles::kTokens);
+  const Status status = make_maps(&maps, p, {Tiles::kTokens, kHalfFeatures, Tiles::kTokens});
   if (!status.ok()) return status;
 
   constexpr int kUnitTokens = Tiles::kAbreast * Tiles::kTokens;

@@ -12,10 +12,6 @@ using torch::headeronly::ScalarType;
 
 constexpr int64_t kMaxCount = 1 << 30;  // leaves the kernels' 32-bit sums room
 
-float* floats_of(const Tensor& tensor) {
-  return static_cast<float*>(tensor.mutable_data_ptr());
-}
-
 // `tensor` itself if the kernels can read it in place, and otherwise a contiguous copy.
 Tensor describe_heads(const DeviceScope& device, const char* name, const Tensor& tensor, const Sizes& sizes,
                       Dtype dtype, attention::Heads* heads) {

@@ -133,8 +133,7 @@ NormGradients run_norm(const char* op, const NormArguments& a, std::initializer_
   const backward::NormPlan plan = backward::plan_norm(p, sums, in.device.facts(0));
   check(op, plan.status);
   Tensor workspace = allocate(first, {plan.workspace_floats}, Dtype::kFloat32);
-  check(op,
-        backward::norm(p, sums, plan, static_cast<float*>(workspace.mutable_data_ptr()), in.device.stream()));
+  check(op, backward::norm(p, sums, plan, floats_of(workspace), in.device.stream()));
   return out;
 }
 

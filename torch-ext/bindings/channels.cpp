@@ -159,7 +159,7 @@ Tensor group_norm(const Tensor& x, const OptionalTensor& offset, const OptionalT
   p.eps = eps;
   p.silu = silu;
   Tensor workspace = allocate(x, {channels::workspace_floats(p)}, Dtype::kFloat32);
-  p.workspace = static_cast<float*>(workspace.mutable_data_ptr());
+  p.workspace = floats_of(workspace);
   p.out = out.mutable_data_ptr();
   check("group_norm", channels::group_norm(p, inputs.stream()));
   return out;

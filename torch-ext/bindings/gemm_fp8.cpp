@@ -33,7 +33,7 @@ class Fp8Product : Product {
   // x must outlive it.
   Fp8Product(const Rows& x, int64_t activation, bool float16)
       : Product(x.values, activation, float16 ? Dtype::kFloat16 : Dtype::kBFloat16) {
-    scaled_.x_scales = floats_of("x_scales", x.scales, p_.tokens);
+    scaled_.x_scales = checked_floats("x_scales", x.scales, p_.tokens);
   }
 
   using Product::gate_and_add;
@@ -53,11 +53,10 @@ class Fp8Product : Product {
     Tensor out = allocate_fp8(x_, sizes_);
     Tensor out_scales = allocate(x_, Sizes(sizes_.begin(), sizes_.end() - 1), Dtype::kFloat32);
     projection.out = out.mutable_data_ptr();
-    scaled_.out_scales = static_cast<float*>(out_scales.mutable_data_ptr());
-    scaled_.x_norms = floats_of("x_norms", x_norms, p_.tokens);
-    scaled_.weight_norms = floats_of("weight_norms", layer.weight.norms, projection.features);
-    scaled_.reach =
-        static_cast<float*>(held_.emplace_back(allocate(x_, {2}, Dtype::kFloat32)).mutable_data_ptr());
+    scaled_.out_scales = floats_of(out_scales);
+    scaled_.x_norms = checked_floats("x_norms", x_norms, p_.tokens);
+    scaled_.weight_norms = checked_floats("weight_norms", layer.weight.norms, projection.features);
+    scaled_.reach = floats_of(held_.emplace_back(allocate(x_, {2}, Dtype::kFloat32)));
     return {out, out_scales};
   }
 
@@ -79,10 +78,10 @@ class Fp8Product : Product {
   void add_scales(const Fp8Layer& layer) {
     require(sizes_.back() % 8 == 0, layer.weight_name, "must have a multiple of 8 rows");
     held_.push_back(layer.weight.values);
-    scaled_.weight_scales[p_.count - 1] = floats_of("weight_scales", layer.weight.scales, sizes_.back());
+    scaled_.weight_scales[p_.count - 1] = checked_floats("weight_scales", layer.weight.scales, sizes_.back());
   }
 
-  const float* floats_of(const char* name, const OptionalTensor& tensor, int64_t count) {
+  const float* checked_floats(const char* name, const OptionalTensor& tensor, int64_t count) {
     if (!tensor || dtype_of(name, *tensor) != Dtype::kFloat32 || !tensor->is_contiguous() ||
         tensor->numel() != count) {
       fail(name, "must be " + std::to_string(count) + " contiguous float32 values");

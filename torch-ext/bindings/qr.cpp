@@ -44,8 +44,7 @@ class Factoring {
     if (rows) sizes.push_back(*rows);
     sizes.push_back(columns);
     Tensor tensor = allocate(a_, sizes, Dtype::kFloat32);
-    view = {static_cast<float*>(tensor.mutable_data_ptr()), int64_t{rows.value_or(1)} * columns, columns,
-            rows.value_or(1), columns};
+    view = {floats_of(tensor), int64_t{rows.value_or(1)} * columns, columns, rows.value_or(1), columns};
     if (tensor.numel() == 0) view = {};
     return tensor;
   }

@@ -19,8 +19,7 @@ QuantizedRows allocate_rows(const Tensor& x, const Sizes& sizes, rowwise::Quanti
   const Sizes rows(sizes.begin(), sizes.end() - 1);
   Tensor values = allocate_fp8(x, sizes);
   Tensor scales = allocate(x, rows, Dtype::kFloat32), norms = allocate(x, rows, Dtype::kFloat32);
-  *to = {values.mutable_data_ptr(), static_cast<float*>(scales.mutable_data_ptr()),
-         static_cast<float*>(norms.mutable_data_ptr())};
+  *to = {values.mutable_data_ptr(), floats_of(scales), floats_of(norms)};
   return {values, scales, norms};
 }
 

@@ -36,6 +36,11 @@ Sizes broadcast_strides(const char* argument, const Tensor& tensor, const Sizes&
 // A contiguous tensor on the device of `like`, and of its dtype unless one is given.
 Tensor allocate(const Tensor& like, const Sizes& sizes, std::optional<Dtype> dtype = std::nullopt);
 
+// The data of an fp32 tensor that `allocate` made.
+inline float* floats_of(const Tensor& tensor) {
+  return static_cast<float*>(tensor.mutable_data_ptr());
+}
+
 // Of e4m3 values. The last size is even.
 Tensor allocate_fp8(const Tensor& like, Sizes sizes);
 

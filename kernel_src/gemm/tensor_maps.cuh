@@ -1,0 +1,43 @@
+// What the kernels that load by TMA know of their tensors.
+#pragma once
+
+#include "gemm/tiles.h"
+#include "host/tensor_map.cuh"
+
+namespace ltx::gemm {
+
+struct TensorMaps {
+  CUtensorMap x, weights[kMaxProjections], outputs[kMaxProjections], gate, residual;
+};
+
+// Only such a gate comes by TMA.
+constexpr bool has_token_gate(const Params& p) {
+  return p.gate && p.tokens_per_gate == 1;
+}
+
+// The rows that one load or store moves. Gate and residual go as the outputs do.
+struct Boxes {
+  int x, weights, outputs;
+};
+
+// P is Params or Fp8Params.
+template <class P>
+Status make_maps(TensorMaps* maps, const P& p, Boxes boxes) {
+  Status status;
+  const auto map = [&](CUtensorMap* to, const Matrix& from, int rows, int columns, int box_rows) {
+    if (status.ok())
+      status = make_tensor_map(to, {from.data, {columns, rows, 1, 1}, {from.stride, 0, 0}}, box_rows);
+  };
+  map(&maps->x, p.x, p.tokens, p.depth, boxes.x);
+  for (int i = 0; i < p.count; ++i) {
+    const Projection& each = p.projections[i];
+    const int columns = each.features >> has_fp8_output(p);
+    map(&maps->weights[i], each.weight, each.features, p.depth, boxes.weights);
+    if (i < outputs_of(p)) map(&maps->outputs[i], {each.out, columns}, p.tokens, columns, boxes.outputs);
+  }
+  if (has_token_gate(p)) map(&maps->gate, p.gate, p.tokens, p.projections[0].features, boxes.outputs);
+  if (p.residual) map(&maps->residual, p.residual, p.tokens, p.projections[0].features, boxes.outputs);
+  return status;
+}
+
+}  // namespace ltx::gemm
