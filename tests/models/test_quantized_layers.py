@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.models.generating import Twins
 from tests.models.workflows import before_and_after, check_change, each_subject
 
 PRODUCTS = ("linear", "linear_qkv", "linear_kv", "linear_glu")
@@ -30,12 +31,22 @@ def layers(subject, model):
 @each_subject
 @before_and_after
 @pytest.mark.parametrize("config", ["Int8WeightOnlyConfig", "Float8WeightOnlyConfig"])
-def test_torchao(k, torchao, subject, config, patch_first):
+def test_torchao(k, torchao, subject, device, config, patch_first):
     def quantize(subject, model, device):
         torchao.quantize_(model, getattr(torchao, config)())
 
-    ops = check_change(k, subject, "cpu", quantize, patch_first)
+    ops = check_change(k, subject, device, quantize, patch_first)
     assert not any(ops[name] for name in PRODUCTS)
+
+
+def test_quantising_takes_generate_off_the_fast_path(k, torchao, device):
+    twins = Twins(k, device)
+    twins.check()
+    twins.assert_fast()
+    for model in twins.models:
+        torchao.quantize_(model, torchao.Int8WeightOnlyConfig())
+    twins.check()
+    twins.assert_ordinary("q_proj")
 
 
 @each_subject
@@ -49,7 +60,7 @@ def test_fp8_is_not_promised_for_quantised_layers(k, torchao, subject):
 @each_subject
 @before_and_after
 @pytest.mark.parametrize("bits", [4, 8])
-def test_bitsandbytes(k, bitsandbytes, subject, bits, patch_first):
+def test_bitsandbytes(k, bitsandbytes, subject, device, bits, patch_first):
     def quantize(subject, model, device):
         for name, layer in layers(subject, model).items():
             sizes = (layer.in_features, layer.out_features, layer.bias is not None)
@@ -64,6 +75,6 @@ def test_bitsandbytes(k, bitsandbytes, subject, bits, patch_first):
         """A last bit of difference in an activation can round it to another integer."""
         assert (ours - stock).norm() < 0.25 * (stock - unquantized).norm()
 
-    unquantized = subject.run(subject.build("cpu"), "cpu")
-    ops = check_change(k, subject, "cpu", quantize, patch_first, compare=compare)
+    unquantized = subject.run(subject.build(device), device)
+    ops = check_change(k, subject, device, quantize, patch_first, compare=compare)
     assert not any(ops[name] for name in PRODUCTS)
