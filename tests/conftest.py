@@ -1,3 +1,7 @@
+import fcntl
+import gc
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -32,6 +36,22 @@ def fp8_device(device):
     if device == "cuda" and not is_hopper():
         pytest.skip("needs a Hopper GPU")
     return device
+
+
+@pytest.fixture
+def require_memory():
+    """Large tests take turns, whichever process runs them, and leave the card as they found it."""
+
+    def require(gigabytes):
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
+            pytest.skip(f"needs {gigabytes} GB of free GPU memory")
+
+    with Path(__file__).open() as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        yield require
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

@@ -40,12 +40,6 @@ def require_tensor_cores(device, dtype):
         pytest.skip("needs tensor cores for bf16")
 
 
-def require_memory(gigabytes):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
-        pytest.skip(f"needs {gigabytes} GB of free GPU memory")
-
-
 def assert_same(first, second):
     assert all(torch.equal(a, b) for a, b in zip(as_tuple(first), as_tuple(second), strict=True))
 

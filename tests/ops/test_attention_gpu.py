@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.accuracy import assert_accurate
-from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean, require_memory
+from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean
 from tests.ops.attention_oracle import check, make_inputs, written_out
 from tools.local import load_kernels
 
@@ -50,7 +50,7 @@ def test_repeats_are_bitwise_equal(k, path):
 
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("form", ["full", "causal", "bias"])
-def test_each_block_takes_many_tiles_of_queries(k, size, form):
+def test_each_block_takes_many_tiles_of_queries(k, size, form, require_memory):
     require_memory(8)  # for the oracle's scores
     inputs = make_inputs(3, 1100, 1100, 44, 11, size, torch.bfloat16, "cuda")
     mask = torch.randn(3, 44, 1, 1100, device="cuda").bfloat16() if form == "bias" else None
@@ -68,7 +68,7 @@ def test_more_samples_or_heads_than_a_grid_dimension_holds(k, arch, batch, heads
 
 
 @each_arch
-def test_offsets_past_2_to_the_31(k, arch):
+def test_offsets_past_2_to_the_31(k, arch, require_memory):
     require_memory(12)
     qkv = torch.empty(2**13 + 8, 64, 32, 128, device="cuda", dtype=torch.bfloat16).normal_()
     for q in (qkv, qkv[:, :1]):

@@ -9,7 +9,6 @@ from tests.gpu_checks import (
     assert_replays,
     assert_same,
     assert_sanitizer_clean,
-    require_memory,
 )
 from tests.ops.backward_forms import FORM, FORMS, gradients_of_some
 from tests.ops.row_ops import EXACT, PLAIN
@@ -80,7 +79,7 @@ def test_overlapped_launches_wait_for_their_inputs(k):
         assert_same(result, expected)
 
 
-def test_offsets_past_2_to_the_31(k):
+def test_offsets_past_2_to_the_31(k, require_memory):
     """Only the last rows have a gradient, so they alone make the weight's."""
     require_memory(32)
     x = torch.empty(2**23 + 16, 256, device="cuda", dtype=torch.bfloat16).normal_()
@@ -129,7 +128,8 @@ def test_sanitizer(tool):
 
 if __name__ == "__main__":
     kernels = load_kernels()
-    with kernels.ops.paths.force("backward"):
+    # Autograd's own thread aborts the process if it wants the GIL while Python exits (pytorch#38228).
+    with kernels.ops.paths.force("backward"), torch.autograd.set_multithreading_enabled(False):
         for each in FORMS:
             # The last size is for the norms' loop, which reuses its shared memory.
             for each_size in SIZES if each.kernels in (["norm"], ["adaln"]) else SIZES[:-1]:

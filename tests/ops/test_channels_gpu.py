@@ -9,7 +9,6 @@ from tests.gpu_checks import (
     assert_replays,
     assert_same,
     assert_sanitizer_clean,
-    require_memory,
 )
 from tests.ops.channel_ops import FORMULAS, arguments, call, check
 from tools.local import load_kernels
@@ -37,7 +36,7 @@ def test_graph_replay_and_repeats(k, name):
         ("group_norm", (1, 128, 128, 128)),
     ],
 )
-def test_offsets_past_2_to_the_31(k, name, shape):
+def test_offsets_past_2_to_the_31(k, name, shape, require_memory):
     require_memory(24)
     given = arguments(name, torch.bfloat16, "cuda", shape)
     samples = 2**31 // given["x"].numel() * 8 // 7 + 2

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.accuracy import as_tuple
-from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean, is_hopper, require_memory
+from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean, is_hopper
 from tests.ops.fp8_forms import (
     BY_NAME,
     FORMS,
@@ -92,7 +92,7 @@ def test_long_sums(k):
     BY_NAME["bias"].check(k, Inputs.draw(k, (1, 16, 16, 16384), torch.bfloat16, "cuda"))
 
 
-def test_offsets_past_2_to_the_31(k):
+def test_offsets_past_2_to_the_31(k, require_memory):
     require_memory(12)
     inputs = Inputs.draw(k, (1, 16, 128, 128), torch.float16, "cuda")
     x = torch.empty(1, 2**24 + 16, 128, device="cuda", dtype=torch.float16).normal_()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.accuracy import assert_accurate
-from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean, require_memory
+from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean
 from tests.ops.linear_forms import ABREAST_TOKENS, BY_NAME
 from tools.local import load_kernels
 
@@ -49,7 +49,7 @@ def test_tiles_abreast(k, name, tokens):
 
 
 @each_arch
-def test_offsets_past_2_to_the_31(k, arch):
+def test_offsets_past_2_to_the_31(k, arch, require_memory):
     require_memory(12)
     x = torch.empty(2**24 + 16, 128, device="cuda", dtype=torch.float16).normal_()
     weight = torch.randn(128, 128, device="cuda", dtype=torch.float16)

@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.qr import SHAPES, unpacked
 from tests.accuracy import poison_next_outputs
-from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean, require_memory
+from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean
 from tests.ops.probes import Calls
 from tests.ops.qr_gates import (
     HARDEST,
@@ -89,7 +89,7 @@ def test_by_default_only_a_few_tall_matrices_go_to_pytorch(k, monkeypatch, batch
 
 
 @pytest.mark.parametrize("side", [8, 64])
-def test_offsets_past_2_to_the_31(k, side):
+def test_offsets_past_2_to_the_31(k, side, require_memory):
     require_memory(20)
     a = torch.randn(2**31 // side**2 + 3, side, side, device="cuda")
     packed, tau = k.geqrf(a)

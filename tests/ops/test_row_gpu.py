@@ -9,7 +9,6 @@ from tests.gpu_checks import (
     assert_replays,
     assert_same,
     assert_sanitizer_clean,
-    require_memory,
 )
 from tests.ops.row_ops import BY_NAME, DTYPES, EXACT, OPS, PLAIN
 from tools.local import load_kernels
@@ -87,7 +86,7 @@ def test_groups_of_rows(k, name, dtype, sizes, layout):
     BY_NAME[name].check(k, BY_NAME[name].inputs(sizes, dtype, "cuda", layout))
 
 
-def test_offsets_past_2_to_the_31(k):
+def test_offsets_past_2_to_the_31(k, require_memory):
     require_memory(24)
     x = torch.empty(2**23 + 16, 256, device="cuda", dtype=torch.bfloat16).normal_()
     table = torch.randn(1, 1, 1, 256, device="cuda", dtype=torch.bfloat16)
