@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,8 @@ from .case import Case, Result, Setting
 
 Share = list[str]  # the cases of one process
 Catalogue = Callable[[], list[Case]]  # a function, because cases cannot be pickled
+
+EXIT_SECONDS = 10
 
 
 def plan_waves(cases: Sequence[Case], jobs: int, free_gigabytes: float) -> list[list[Share]]:
@@ -55,9 +58,11 @@ def _run_wave(wave: list[Share], device: str, catalogue: Catalogue) -> runner.Ou
         for pipe in pipes:
             with contextlib.suppress(EOFError, OSError):  # each of its cases says so below
                 pipe.recv()
-        for share, pipe in zip(wave, pipes, strict=True):
-            for name in share:
-                yield name, _ask(pipe, name)
+        # In the order of a run without workers: for a while after a large product, the card is slower.
+        for names in itertools.zip_longest(*wave):
+            yield from ((name, _ask(pipe, name)) for name, pipe in zip(names, pipes, strict=True) if name)
+        for pipe in pipes:
+            pipe.close()  # all at once, so that the workers exit side by side
 
 
 def _ask(pipe: Connection, name: str) -> Result | str:
@@ -77,6 +82,7 @@ def _worker(share: Share, device: str, catalogue: Catalogue) -> Iterator[Connect
     theirs.close()
     try:
         yield ours
+        process.join(EXIT_SECONDS)
     finally:
         process.kill()
         process.join()  # the next wave needs its memory
@@ -90,5 +96,6 @@ def _work(share: Share, device: str, catalogue: Catalogue, pipe: Connection) -> 
     prepared = {name: runner.prepare(cases[name], setting) for name in share}
     getattr(torch, device).synchronize()
     pipe.send("ready")
-    while True:
-        pipe.send(runner.measure(prepared.pop(pipe.recv())))
+    with contextlib.suppress(EOFError):
+        while True:
+            pipe.send(runner.measure(prepared.pop(pipe.recv())))

@@ -2,7 +2,7 @@
 
 import functools
 import json
-import multiprocessing
+import multiprocessing.util
 import os
 from pathlib import Path
 
@@ -61,6 +61,21 @@ def test_a_fault_costs_one_result_and_only_a_lack_of_memory_gets_a_second_try(tm
     assert "wrong result" in outcomes["wrong"]
     assert {each.name for each in tmp_path.iterdir() if each.read_text() != "."} == {"crowded", "too large"}
     assert not multiprocessing.active_children()
+
+
+def _prepare_to_exit(name, setting):
+    multiprocessing.util.Finalize(None, Path(os.environ["EXITS"], name).touch, exitpriority=0)
+    return lambda: RESULT
+
+
+def op_cases():
+    return [Case(name, functools.partial(_prepare_to_exit, name)) for name in "abcde"]
+
+
+def test_ops_are_timed_in_their_own_order_and_workers_clean_up(tmp_path, monkeypatch):
+    monkeypatch.setenv("EXITS", str(tmp_path))
+    assert list(side_by_side.run(op_cases(), "cpu", 2, op_cases)) == [(name, RESULT) for name in "abcde"]
+    assert {each.name for each in tmp_path.iterdir()} == set("abcde")
 
 
 def test_a_resumed_run_keeps_its_results_and_adds_the_rest(tmp_path):
