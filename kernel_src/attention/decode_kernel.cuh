@@ -24,7 +24,7 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
   using Tile = SharedTile<kKeys, D>;
   constexpr int kWarpBytes = 2 * Tile::kBytes * kStages;
   extern __shared__ __align__(128) char decode_memory[];
-  __shared__ float log_sums[kWarps][kWarpRows];
+  __shared__ PartialSum sums[kWarps][kWarpRows];
 
   const int warp = threadIdx.x / kWarpSize;
   const Division<uint32_t> by_head = divide(blockIdx.x, grid.kv_heads);
@@ -89,6 +89,7 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
   const auto query_fragment = [&](int, int step, uint32_t (&to)[4]) {
     memcpy(to, queries[step], sizeof(to));
   };
+  const ScoreScale scale(p, p.mask.data);
   Softmax<T> softmax;
   float out[1][D / 2] = {};
 #pragma unroll 1
@@ -106,9 +107,8 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
     if (!keys.all_see_all({0, p.queries}, {tile * kKeys, (tile + 1) * kKeys})) {
       hide_unseen(scores[0], tile * kKeys, keys.seen_by(places[0].x), keys.seen_by(places[1].x));
     }
-    const float scale = p.mask.data ? 1.0f : p.scale * kLog2E;
     uint32_t weights[1][kKeys / 4];
-    if (!softmax.try_lazy_step(scores[0], scale, weights[0]))
+    if (!softmax.try_lazy_step(scores[0], weights[0]))
       softmax.step(scores[0], scale, weights[0]).apply(out[0]);
     multiply_by_columns<T>(out, weights, tile_at(stage, 1));
     __syncwarp();
@@ -130,7 +130,7 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
   if (thread_first_column() == 0) {
 #pragma unroll
     for (int row = 0; row < 2; ++row)
-      log_sums[warp][thread_first_row() + 8 * row] = log2_sum(softmax.reference[row], softmax.total[row]);
+      sums[warp][thread_first_row() + 8 * row] = {softmax.reference[row], softmax.total[row]};
   }
   __syncthreads();
 
@@ -140,11 +140,11 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
     if (column >= p.head_size) continue;
     float largest = -FLT_MAX, total = 0.0f;
 #pragma unroll
-    for (int each = 0; each < kWarps; ++each) largest = fmaxf(largest, log_sums[each][row]);
+    for (int each = 0; each < kWarps; ++each) largest = fmaxf(largest, sums[each][row].reference);
     Floats<4> merged{};
 #pragma unroll
     for (int each = 0; each < kWarps; ++each) {
-      const float weight = ptx::exp2(log_sums[each][row] - largest);
+      const float weight = sums[each][row].weight(largest);
       merged = merged + ltx::load<float, 4>(partial(each, row) + column).floats() * weight;
       total += weight;
     }
@@ -154,10 +154,10 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
     const int64_t out_row = output_row(p, sample, place.x, place.y);
     if (splits == 1) {
       store(static_cast<T*>(p.out) + out_row * p.head_size + column, pack<T>(merged));
-      if (column == 0) write_lse(p, sample, place.y, place.x, log2_sum(largest, total));
+      if (column == 0) write_lse(p, sample, place.y, place.x, scale, largest, total);
     } else {
       store(p.workspace + (out_row * splits + split) * p.head_size + column, pack<float>(merged));
-      if (column == 0) split_log_sums(p, splits)[out_row * splits + split] = log2_sum(largest, total);
+      if (column == 0) split_sums(p, splits)[out_row * splits + split] = {largest, total};
     }
   }
 }

@@ -1,4 +1,4 @@
-// The scale of an e4m3 output.
+// The scale of an e4m3 output, for attention that hides no key.
 //
 // A token needs one scale, but its heads are spread over many blocks. They can all use the largest magnitude
 // among the sample's values, because every output is an average of values. The scale is a power of two, so

@@ -10,9 +10,20 @@ namespace ltx::attention {
 // Each arch's source needs kernels of its own, under its own symbols.
 namespace {
 
-// The workspace holds every split's normalised output, then every split's log2_sum.
-__device__ __forceinline__ float* split_log_sums(const Params& p, int splits) {
-  return p.workspace + int64_t{p.batch} * p.queries * p.heads * splits * p.head_size;
+// A row's softmax over some of its keys. A log-sum-exp in their place would lose the total beside a huge
+// reference.
+struct alignas(8) PartialSum {
+  float reference, total;
+
+  __device__ __forceinline__ float weight(float largest_reference) const {
+    return total * ptx::exp2(reference - largest_reference);
+  }
+};
+
+// The workspace holds every split's normalised output, then every split's sum.
+__device__ __forceinline__ PartialSum* split_sums(const Params& p, int splits) {
+  return reinterpret_cast<PartialSum*>(p.workspace +
+                                       int64_t{p.batch} * p.queries * p.heads * splits * p.head_size);
 }
 
 // A block for each row of the output, a thread for each column.
@@ -28,6 +39,7 @@ __global__ __launch_bounds__(kMaxHeadSize) void merge_splits(const __grid_consta
   ptx::release_next_grid();
   ptx::wait_for_prior_grid();
 
+  PartialSum sums[kSplitsPerLane];
   float weights[kSplitsPerLane], partials[kAtOnce];
   const auto load_partials = [&](int first) {
 #pragma unroll
@@ -37,16 +49,16 @@ __global__ __launch_bounds__(kMaxHeadSize) void merge_splits(const __grid_consta
 #pragma unroll
   for (int i = 0; i < kSplitsPerLane; ++i) {
     const int split = lane + i * kWarpSize;
-    weights[i] = split < splits ? split_log_sums(p, splits)[row * splits + split] : -INFINITY;
+    sums[i] = split < splits ? split_sums(p, splits)[row * splits + split] : PartialSum{-FLT_MAX, 0.0f};
   }
   load_partials(0);
 
   float largest = -FLT_MAX, total = 0.0f, merged = 0.0f;
 #pragma unroll
-  for (const float log_sum : weights) largest = fmaxf(largest, log_sum);
+  for (const PartialSum& sum : sums) largest = fmaxf(largest, sum.reference);
   largest = warp_max(largest);
 #pragma unroll
-  for (float& weight : weights) total += weight = ptx::exp2(weight - largest);
+  for (int i = 0; i < kSplitsPerLane; ++i) total += weights[i] = sums[i].weight(largest);
   total = warp_sum(total);
 #pragma unroll
   for (int first = 0; first < kMaxSplits; first += kAtOnce) {
@@ -63,7 +75,8 @@ __global__ __launch_bounds__(kMaxHeadSize) void merge_splits(const __grid_consta
     static_cast<T*>(p.out)[row * p.head_size + threadIdx.x] = static_cast<T>(merged * inverse_or_zero(total));
   if (threadIdx.x == 0 && p.lse) {
     const uint32_t token = blockIdx.x / p.heads;
-    write_lse(p, token / p.queries, blockIdx.x % p.heads, token % p.queries, log2_sum(largest, total));
+    write_lse(p, token / p.queries, blockIdx.x % p.heads, token % p.queries, {p, p.mask.data != nullptr},
+              largest, total);
   }
 }
 

@@ -42,7 +42,7 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void mma_attention(
   const auto query_fragment = [&](int m, int step, uint32_t (&to)[4]) {
     ptx::load_matrices(to, q.in_block(own_queries, m, step));
   };
-  const float scale = kMasked ? 1.0f : p.scale * kLog2E;
+  const ScoreScale scale(p, kMasked);
   Softmax<T> softmax[M];
   float out[M][D / 2] = {};
 
@@ -86,7 +86,8 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void mma_attention(
 #pragma unroll
   for (int m = 0; m < M; ++m) {
     softmax[m].finish().apply(out[m]);
-    softmax[m].write_lse_rows(p, work.sample, work.head, first_query + m * kWarpRows + thread_first_row());
+    softmax[m].write_lse_rows(p, work.sample, work.head, first_query + m * kWarpRows + thread_first_row(),
+                              scale);
 #pragma unroll
     for (int i = 0; i < D / 2; i += 2) {
       char* chunk = at(m * kWarpRows + 8 * row_of(i) + thread_first_row(), column_of(i) / 8);

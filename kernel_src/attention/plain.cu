@@ -115,7 +115,7 @@ __global__ __launch_bounds__(kThreads) void plain_attention(const __grid_constan
       if (lane + i * kWarpSize < p.head_size)
         to[lane + i * kWarpSize] = static_cast<T>(out[row][i] * inverse_or_zero(row_total));
     }
-    if (lane == 0) write_lse(p, work.sample, work.head, query, log2_sum(largest[row], row_total));
+    if (lane == 0) write_lse(p, work.sample, work.head, query, ScoreScale(1.0f), largest[row], row_total);
   }
 }
 

@@ -51,7 +51,7 @@ Plan make_plan(const Params& p, const DeviceFacts& device) {
     plan.kernel = Kernel::kDecode;
     plan.splits = decode_splits(p, rows, device);
     if (plan.splits > 1)
-      plan.workspace_floats = p.batch * rows * p.kv_heads * plan.splits * (p.head_size + 1);
+      plan.workspace_floats = p.batch * rows * p.kv_heads * plan.splits * (p.head_size + 2);
   } else if (device.arch == 100 && fits_wgmma(p)) {
     plan.kernel = Kernel::kTcgen05;
   } else {
@@ -72,8 +72,10 @@ Plan make_plan(const Params& p, const DeviceFacts& device) {
 
 int64_t fp8_workspace_floats(const Params& p, const Plan& plan) {
   const int64_t parts = int64_t{p.batch} * kPeakParts;
+  // The scale comes from all of a sample's values, so every query must see them all.
+  const bool hides_keys = p.mask.data || p.kv_lengths || p.window > 0;
   const bool fits =
-      plan.kernel == Kernel::kWgmma && p.head_size % 16 == 0 && !p.kv_lengths && parts <= INT32_MAX;
+      plan.kernel == Kernel::kWgmma && p.head_size % 16 == 0 && !hides_keys && parts <= INT32_MAX;
   return fits ? parts : 0;
 }
 

@@ -24,21 +24,24 @@ struct RowSoftmax {
 
   // Returns the factor for the output so far, which is mostly one.
   template <int N>
-  __device__ __forceinline__ float step(const float (&scores)[N], float scale, uint32_t (&weights)[N / 2]) {
+  __device__ __forceinline__ float step(const float (&scores)[N], ScoreScale scale,
+                                        uint32_t (&weights)[N / 2]) {
     Floats<kChains> largest;
 #pragma unroll
     for (int i = 0; i < N; ++i)
       largest[i % kChains] = i < kChains ? scores[i] : fmaxf(largest[i % kChains], scores[i]);
-    const float top = fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])) * scale;
-    const bool raises = top > reference + kSlack;
+    const float top = fmaxf(
+        reference, scale.reference_for(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]))));
+    const bool raises = top - reference > kSlack;
     const float shrink = raises ? ptx::exp2(reference - top) : 1.0f;
     if (raises) reference = top;
+    const float row_scale = scale.beside(reference);
 
     Floats<kChains> sums{};
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
-      const float first = ptx::exp2(fmaf(scores[i], scale, -reference));
-      const float second = ptx::exp2(fmaf(scores[i + 1], scale, -reference));
+      const float first = ptx::exp2(fmaf(scores[i], row_scale, -reference));
+      const float second = ptx::exp2(fmaf(scores[i + 1], row_scale, -reference));
       sums[i % kChains] += first, sums[i % kChains + 1] += second;
       weights[i / 2] = round_pair(first, second);
     }

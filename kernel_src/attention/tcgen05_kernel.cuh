@@ -272,7 +272,7 @@ class Tcgen05Attention<T, Tiles>::Group : Tcgen05Attention {
         hide_unseen(scores, tile * kKeys, job.keys.seen_by(first_query + lane));
 
       uint32_t weights[kKeys / 2];
-      const float shrink = softmax.step(scores, p.mask.data ? 1.0f : scale, weights);
+      const float shrink = softmax.step(scores, {p, p.mask.data != nullptr}, weights);
       const uint32_t full = wait_for_output();
       if (tile < seen.end - 1 && __any_sync(kFullWarp, shrink != 1.0f)) rescale_output(shrink);
       give_weights(weights, full);
@@ -280,7 +280,8 @@ class Tcgen05Attention<T, Tiles>::Group : Tcgen05Attention {
     if (seen.begin == seen.end) return;
 
     if (const int query = first_query + lane; query < p.queries)
-      write_lse(p, job.sample, job.head, query, log2_sum(softmax.reference, softmax.total));
+      write_lse(p, job.sample, job.head, query, {p, p.mask.data != nullptr}, softmax.reference,
+                softmax.total);
     wait_for_output();
     store_output(job, first_query, inverse_or_zero(softmax.total));
   }

@@ -124,7 +124,7 @@ class WgmmaAttention<T, Tiles, kKeyBias>::Consumer : WgmmaAttention {
   float out[D / 2];
 
   __device__ __forceinline__ void attend(const Work& work, const Keys& keys, Range tiles) {
-    const float scale = kKeyBias ? 1.0f : p.scale * kLog2E;
+    const ScoreScale scale(p, kKeyBias);
     const int first_query = work.queries.begin + kWarpRows * warp;
     Softmax<T> softmax;
 
@@ -157,7 +157,7 @@ class WgmmaAttention<T, Tiles, kKeyBias>::Consumer : WgmmaAttention {
 
       uint32_t next_weights[kKeys / 4];
       RowFactors shrink;
-      const bool kept = Tiles::kLazyMax && softmax.try_lazy_step(scores, scale, next_weights);
+      const bool kept = Tiles::kLazyMax && softmax.try_lazy_step(scores, next_weights);
       if (!kept) shrink = softmax.step(scores, scale, next_weights);
       if constexpr (Tiles::kPipelined) {
         ptx::pin(next_weights);
@@ -175,8 +175,8 @@ class WgmmaAttention<T, Tiles, kKeyBias>::Consumer : WgmmaAttention {
     shared.v_ring.wait_until_full(v_at);
     issue_values();
     const RowFactors normalize = softmax.finish();
-    const float inverse_scale = p.out_scales ? publish_scale(work, first_query) : 1.0f;
-    softmax.write_lse_rows(p, work.sample, work.head, first_query + thread_first_row());
+    const float inverse_scale = writes_fp8() ? publish_scale(work, first_query) : 1.0f;
+    softmax.write_lse_rows(p, work.sample, work.head, first_query + thread_first_row(), scale);
     finish_values();
     normalize.apply(out);
     store_output(work, first_query, inverse_scale);
@@ -257,6 +257,8 @@ class WgmmaAttention<T, Tiles, kKeyBias>::Consumer : WgmmaAttention {
     v_at.advance();
   }
 
+  __device__ __forceinline__ bool writes_fp8() const { return !kKeyBias && p.out_scales; }
+
   // The first head writes the scale of an e4m3 output. Returns its inverse.
   __device__ __forceinline__ float publish_scale(const Work& work, int first_query) const {
     const float scale = output_scale(p, work.sample);
@@ -303,13 +305,13 @@ class WgmmaAttention<T, Tiles, kKeyBias>::Consumer : WgmmaAttention {
     const int lane = threadIdx.x % kWarpSize;
     ptx::wait_for_store_sources();
     __syncwarp();
-    p.out_scales ? stage_quantized(tile, lane, inverse_scale) : stage(tile, lane);
+    writes_fp8() ? stage_quantized(tile, lane, inverse_scale) : stage(tile, lane);
     ptx::fence_for_async_readers();
     __syncwarp();
     if (lane == 0) {
 #pragma unroll
       for (int slab = 0; slab < OutputTile::kSlabs; ++slab) {
-        if (slab > 0 && p.out_scales) break;
+        if (slab > 0 && writes_fp8()) break;
         ptx::store_box(maps.out, {64 * slab, first_query, work.head, work.sample},
                        tile.address() + slab * OutputTile::kSlabBytes);
       }

@@ -109,6 +109,7 @@ inline uint32_t __float_as_uint(float x) { return emulator::bits_of<uint32_t>(x)
 inline int __float_as_int(float x) { return emulator::bits_of<int>(x); }
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<unsigned __int128>(a) * b >> 64; }
+inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 template <class A, class B> auto min(A a, B b) { return std::min<std::common_type_t<A, B>>(a, b); }
 template <class A, class B> auto max(A a, B b) { return std::max<std::common_type_t<A, B>>(a, b); }

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import pytest
 import torch
 from hypothesis import given, settings
@@ -78,6 +79,39 @@ def test_scores_that_climb_or_fall_from_tile_to_tile(k, new, queries, keys, size
     q[:, ::2, :, 0] = math.sqrt(size)
     key[..., 0] = slope * torch.arange(3 * keys, device=q.device)[:, None]
     check(k, q, key, value)
+
+
+@pytest.mark.parametrize("queries", [1, 1500])
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("magnitude", [1e3, 4e3, 3e4, 1e7])
+def test_huge_scores_give_one_hot_rows(k, new, queries, size, magnitude):
+    q, key, value = new(1, queries, 1500, 2, 2, size)
+    magnitude = min(magnitude, torch.finfo(q.dtype).max / 12)
+    q, key = q * magnitude, key * magnitude
+    everything = torch.ones(1500, dtype=torch.bool, device=q.device)
+    for options in ({}, {"causal": True}, {"mask": everything}):
+        out, lse = k.attention(q, key, value, return_lse=True, **options)
+        exact_out, exact_lse = written_out(q.double(), key.double(), value.double(), **options)
+        assert out.isfinite().all()
+        # fp32 may rank a row's two best scores the other way, once in some ten thousand rows.
+        assert (~out.double().isclose(exact_out, rtol=2**-6, atol=2**-9).all(-1)).sum() <= queries // 1000
+        torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=1e-4 * magnitude**2)
+
+
+@BOTH_KERNELS
+@pytest.mark.parametrize("sign", [1, -1])
+def test_huge_scores_that_tie_give_the_mean(k, new, queries, keys, sign):
+    q, key, value = new(1, queries, keys, 2, 2, 64)
+    q, key = torch.full_like(q, 3000 * sign), torch.full_like(key, 2048)
+    expected = value.float().mean(1, keepdim=True).expand(q.shape)
+    torch.testing.assert_close(k.attention(q, key, value).float(), expected, rtol=0.01, atol=1e-3)
+
+
+def test_any_integer_is_a_window_and_any_real_number_a_scale(k, new):
+    inputs = new(1, 20, 30, 2, 1, 64)
+    expected = k.attention(*inputs, causal=True, scale=0.25)
+    for window in (2**63 - 1, 2**63, 10**30, numpy.int64(30)):
+        assert torch.equal(k.attention(*inputs, window=window, scale=numpy.float32(0.25)), expected)
 
 
 @BOTH_KERNELS

@@ -10,6 +10,7 @@ from torch import Tensor
 from . import arch, checks, unchecked
 
 MAX_HEAD_SIZE = 256
+MAX_WINDOW = 2**62  # no tensor has more keys, and the op takes 64 bits
 
 
 def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -68,15 +69,12 @@ def attention(
         _check_mask(mask, q, k)
     if kv_lengths is not None:
         _check_lengths(kv_lengths, q)
-    if window is not None and (
-        isinstance(window, bool) or not isinstance(window, (int, torch.SymInt)) or window < 1
-    ):
-        raise ValueError(f"window must be a positive integer, got {window!r}")
-    if scale is None:
-        scale = 1 / math.sqrt(q.shape[-1])
-    checks.number("scale", scale)
-    checks.one_of("causal", causal, (False, True))
-    checks.one_of("return_lse", return_lse, (False, True))
+    if window is not None:
+        if not checks.is_integer(window) or window < 1:
+            raise ValueError(f"window must be a positive integer, got {window!r}")
+        window = min(checks.integer(window), MAX_WINDOW)
+    scale = checks.number("scale", 1 / math.sqrt(q.shape[-1]) if scale is None else scale)
+    causal, return_lse = checks.flag("causal", causal), checks.flag("return_lse", return_lse)
     result = unchecked.attention(
         q, k, v, mask, kv_lengths, scale, causal, window or 0, return_lse, arch.forced
     )

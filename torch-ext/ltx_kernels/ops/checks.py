@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
 
 import torch
@@ -71,15 +72,34 @@ def broadcasts(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
         )
 
 
-def number(name: str, value: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymFloat)):
+def number(name: str, value: float) -> float:
+    """As the ops take it: NumPy's scalars are numbers too."""
+    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    try:
+        return value if isinstance(value, torch.SymFloat) else float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float") from None
 
 
-def epsilon(eps: float) -> None:
-    number("eps", eps)
+def is_integer(value: object) -> bool:
+    return isinstance(value, (int, torch.SymInt, numbers.Integral)) and not isinstance(value, bool)
+
+
+def integer(value: int) -> int:
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
+
+
+def flag(name: str, value: bool) -> bool:
+    one_of(name, value, (False, True))
+    return bool(value)
+
+
+def epsilon(eps: float) -> float:
+    eps = number("eps", eps)
     if not eps >= 0:
         raise ValueError(f"eps must be zero or more, got {eps}")
+    return eps
 
 
 def one_of(name: str, value: object, choices: Sequence[object]) -> None:

@@ -10,15 +10,15 @@ from torch import Tensor
 from . import checks, unchecked
 
 
-def _check_norm(x: Tensor, weight: Tensor | None, eps: float) -> None:
+def _check_norm(x: Tensor, weight: Tensor | None, eps: float) -> float:
     checks.floating("x", x, min_dims=1)
     checks.one_row("weight", weight, x)
-    checks.epsilon(eps)
+    return checks.epsilon(eps)
 
 
 def rmsnorm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """`x / sqrt(mean(x^2) + eps) * weight`."""
-    _check_norm(x, weight, eps)
+    eps = _check_norm(x, weight, eps)
     return unchecked.rmsnorm(x, weight, eps)
 
 
@@ -26,7 +26,7 @@ def add_rmsnorm(
     x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor]:
     """`(rmsnorm(x + residual), x + residual)`; residual has x's shape and dtype."""
-    _check_norm(x, weight, eps)
+    eps = _check_norm(x, weight, eps)
     checks.twin("residual", residual, x)
     return unchecked.add_rmsnorm(x, residual, weight, eps)
 
@@ -35,7 +35,7 @@ def layernorm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`."""
-    _check_norm(x, weight, eps)
+    eps = _check_norm(x, weight, eps)
     checks.one_row("bias", bias, x)
     return unchecked.layernorm(x, weight, bias, eps)
 
@@ -53,7 +53,7 @@ def adaln(
 
     Scale and shift broadcast to x: `[B, 1, D]` per sample, `[B, S, D]` per token.
     """
-    _check_norm(x, weight, eps)
+    eps = _check_norm(x, weight, eps)
     for name, modulation in (("scale", scale), ("shift", shift)):
         checks.beside(name, modulation, x)
         checks.broadcasts(name, modulation, x.shape)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from . import checks, unchecked
@@ -18,9 +17,9 @@ def _check_heads(x: Tensor) -> None:
 
 def _three_sizes(name: str, values: Sequence[int]) -> list[int]:
     is_triple = isinstance(values, (tuple, list)) and len(values) == 3
-    if not is_triple or not all(isinstance(value, (int, torch.SymInt)) and value >= 0 for value in values):
-        raise ValueError(f"{name} must be three integers, none negative, got {values!r}")
-    return list(values)
+    if not is_triple or not all(checks.is_integer(value) and 0 <= value < 2**63 for value in values):
+        raise ValueError(f"{name} must be three integers, from 0 to 2^63, got {values!r}")
+    return [checks.integer(value) for value in values]
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
@@ -34,8 +33,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> T
         if table.dim() != 4 or table.shape[-1] != x.shape[-1]:
             raise ValueError(f"{name} must be 4-D and end in {x.shape[-1]}, got shape {tuple(table.shape)}")
         checks.broadcasts(name, table, x.shape)
-    checks.one_of("interleaved", interleaved, (False, True))
-    return unchecked.rope(x, cos, sin, interleaved)
+    return unchecked.rope(x, cos, sin, checks.flag("interleaved", interleaved))
 
 
 def rope_3d(
@@ -57,7 +55,7 @@ def rope_3d(
     )
     if sum(dims) != size or any(dim % 2 for dim in dims):
         raise ValueError(f"axis_dims must be even and sum to {size}, got {tuple(dims)}")
-    checks.number("theta", theta)
+    theta = checks.number("theta", theta)
     if not theta > 0:
         raise ValueError(f"theta must be positive, got {theta}")
     return unchecked.rope_3d(x, height, width, dims, theta)
