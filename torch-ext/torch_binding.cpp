@@ -7,6 +7,7 @@
 #include "bindings/decode.h"
 #include "bindings/gemm.h"
 #include "bindings/gemm_fp8.h"
+#include "bindings/graph.h"
 #include "bindings/qr.h"
 #include "bindings/qr_plan.h"
 #include "bindings/quantize.h"
@@ -93,6 +94,7 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
       "Tensor kv_lengths) -> Tensor");
 
   ops.def("quantize(Tensor x) -> (Tensor, Tensor, Tensor)");
+  ops.def("quantize_stack(Tensor[] matrices) -> (Tensor, Tensor, Tensor)");
   ops.def("rmsnorm_fp8(Tensor x, Tensor? weight, float eps) -> (Tensor, Tensor, Tensor)");
   ops.def(
       "add_rmsnorm_fp8(Tensor x, Tensor residual, Tensor? weight, float eps) "
@@ -134,6 +136,11 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
       "qr_plan(int batch, int rows, int columns, int q_columns, int arch, int multiprocessors) "
       "-> (int, int, int, int)");
 
+  ops.def("begin_recording(Tensor beside) -> ()");
+  ops.def("end_recording(Tensor beside) -> int");
+  ops.def("replay_graph(Tensor beside, int graph) -> ()");
+  ops.def("destroy_graph(int graph) -> ()");
+
   ops.def("arch_limit() -> int");
 }
 
@@ -150,6 +157,9 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd
   ops.impl("attention_plan", TORCH_BOX(&ltx::bindings::attention_plan));
   ops.impl("linear_plan", TORCH_BOX(&ltx::bindings::linear_plan));
   ops.impl("qr_plan", TORCH_BOX(&ltx::bindings::qr_plan));
+#if defined(CUDA_KERNEL)
+  ops.impl("destroy_graph", TORCH_BOX(&ltx::bindings::destroy_graph));
+#endif
 }
 
 #if defined(CUDA_KERNEL)
@@ -186,6 +196,7 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("norm_linear_glu", TORCH_BOX(&bindings::norm_linear_glu));
   ops.impl("norm_qkv_append", TORCH_BOX(&bindings::norm_qkv_append));
   ops.impl("quantize", TORCH_BOX(&bindings::quantize));
+  ops.impl("quantize_stack", TORCH_BOX(&bindings::quantize_stack));
   ops.impl("rmsnorm_fp8", TORCH_BOX(&bindings::rmsnorm_fp8));
   ops.impl("add_rmsnorm_fp8", TORCH_BOX(&bindings::add_rmsnorm_fp8));
   ops.impl("adaln_fp8", TORCH_BOX(&bindings::adaln_fp8));
@@ -202,6 +213,10 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
 
   ops.impl("geqrf", TORCH_BOX(&bindings::geqrf));
   ops.impl("qr", TORCH_BOX(&bindings::qr));
+
+  ops.impl("begin_recording", TORCH_BOX(&bindings::begin_recording));
+  ops.impl("end_recording", TORCH_BOX(&bindings::end_recording));
+  ops.impl("replay_graph", TORCH_BOX(&bindings::replay_graph));
 }
 #endif
 

@@ -28,6 +28,20 @@ struct LaunchShape {
   unsigned cluster_blocks = 1;  // up to eight, for sm_90 code that has no size of its own
 };
 
+struct LaunchObserver {
+  virtual void observe(const void* kernel, const cudaLaunchConfig_t& config, void** arguments) = 0;
+};
+
+inline thread_local LaunchObserver* launch_observer = nullptr;  // graph.cu sets it
+
+// The arguments have been converted to the kernel's own parameters, whose bytes a graph copies.
+template <class... Parameters>
+void show_observer(void (*kernel)(Parameters...), const cudaLaunchConfig_t& config,
+                   std::remove_cv_t<Parameters>... parameters) {
+  void* arguments[] = {&parameters...};
+  launch_observer->observe(reinterpret_cast<const void*>(kernel), config, arguments);
+}
+
 // Every kernel calls ptx::wait_for_prior_grid() before it touches global memory, so its launch may
 // overlap the tail of the kernel before it.
 template <auto kKernel, class... Args>
@@ -63,6 +77,7 @@ Status launch(const LaunchShape& shape, Stream stream, const Args&... args) {
   config.attrs = attributes;
   // The code's arch decides, not the card's: older PTX run on a new card lacks the wait.
   config.numAttrs = ptx_version < 90 ? 0 : shape.cluster_blocks > 1 ? 2 : 1;
+  if (launch_observer) show_observer(kKernel, config, args...);
   return to_status(cudaLaunchKernelEx(&config, kKernel, args...));
 }
 

@@ -58,6 +58,17 @@ struct QuantizeParams {
   QuantizedRows out;
 };
 
+constexpr int kMaxStackedMatrices = 8;
+
+// Contiguous, aligned matrices of one width and dtype, as the rows of one output.
+struct QuantizeStackParams {
+  const void* matrices[kMaxStackedMatrices] = {};
+  uint32_t first_rows[kMaxStackedMatrices + 1] = {};  // in the output; the last is its number of rows
+  int count = 0, width = 0;
+  Dtype dtype = Dtype::kBFloat16;
+  QuantizedRows out;
+};
+
 // `quantized` stands for `out`.
 struct QuantizedNormParams : NormParams {
   QuantizedRows quantized;
@@ -65,6 +76,7 @@ struct QuantizedNormParams : NormParams {
 
 // For what plan.h says that they take. They are weak: a build without sm_90 leaves them out.
 __attribute__((weak)) Status quantize(const QuantizeParams& params, Stream stream);
+__attribute__((weak)) Status quantize_stack(const QuantizeStackParams& params, Stream stream);
 __attribute__((weak)) Status quantized_norm(const QuantizedNormParams& params, Stream stream);
 
 enum class Activation { kGelu, kGeluTanh, kSilu };

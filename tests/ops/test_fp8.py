@@ -128,9 +128,29 @@ def test_a_later_token_changes_no_rounding_of_causal_attention(k, fp8_device):
     q, key, v = attention_inputs((1, 90, 90, 64), torch.bfloat16, fp8_device)
     v = 1 + v.abs().clamp(max=3)
     before = restored(*k.ops.fp8.attention_fp8(q, key, v, None, 0.125, True))
-    v[:, -1] = 5000
+    v[:, -1] = 1e9
     after = restored(*k.ops.fp8.attention_fp8(q, key, v, None, 0.125, True))
     assert torch.equal(after[:, :-1], before[:, :-1])
+
+
+@pytest.mark.parametrize("form", ["boolean", "ltx"])
+def test_values_under_a_mask_have_no_effect(k, fp8_device, form):
+    q, key, v = attention_inputs((2, 70, 128, 64), torch.bfloat16, fp8_device)
+    valid = (torch.arange(128, device=fp8_device) < 7).view(1, 1, 1, -1)
+    mask = valid if form == "boolean" else ~valid * q.new_tensor(-10000)
+    before = restored(*k.ops.fp8.attention_fp8(q, key, v, mask, 0.125, False))
+    v[:, 7:] *= 1e6
+    assert torch.equal(restored(*k.ops.fp8.attention_fp8(q, key, v, mask, 0.125, False)), before)
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [16, 2048, 8208])
+@pytest.mark.parametrize("rows", [[5], [8, 0, 3, 1, 200, 7, 64, 9]])
+def test_a_stack_of_matrices_has_the_bits_of_each_alone(k, fp8_device, dtype, width, rows):
+    matrices = [torch.randn(count, width, device=fp8_device).to(dtype) for count in rows]
+    alone = zip(*map(k.ops.fp8.quantize, matrices), strict=True)
+    for stacked, parts in zip(k.ops.fp8.quantize_stack(matrices), alone, strict=True):
+        assert torch.equal(stacked.float(), torch.cat([each.float() for each in parts]))
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(0, 5), (40, 0)])

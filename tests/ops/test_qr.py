@@ -121,9 +121,11 @@ def test_where_there_is_no_gradient(k, device, call, message):
         result.sum().backward()
 
 
-def test_forward_mode_is_refused(k):
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        k.qr(forward_ad.make_dual(torch.randn(4, 4), torch.randn(4, 4)))
+def test_forward_mode_is_pytorchs(k):
+    with forward_ad.dual_level():
+        a = forward_ad.make_dual(torch.randn(4, 4), torch.randn(4, 4))
+        ours, stock = (forward_ad.unpack_dual(qr(a).R).tangent for qr in (k.qr, torch.linalg.qr))
+    torch.testing.assert_close(ours, stock)
 
 
 @pytest.mark.parametrize("shape", [(2, 7, 4), (4, 7)])

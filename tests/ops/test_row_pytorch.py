@@ -1,5 +1,6 @@
 """The row ops as PyTorch citizens: gradients, fakes and torch.compile."""
 
+import numpy
 import pytest
 import torch
 
@@ -38,10 +39,24 @@ def test_gradients_of_one_input_of_a_repeated_input_and_of_a_gradient(k, device)
     )
 
 
-def test_forward_mode_is_refused_and_not_silently_zero(k, device):
-    x = torch.randn(2, 8, device=device)
-    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
-        torch.func.jvp(k.rmsnorm, (x,), (x,))
+def test_torch_func(k, device):
+    def transformed(norm):
+        gradient = torch.func.grad(lambda each: norm(each).sin().sum())
+        return torch.func.jvp(norm, (x,), (x.flip(0),)), torch.func.vmap(gradient)(x)
+
+    x = torch.randn(3, 16, device=device)
+    torch.testing.assert_close(
+        transformed(k.rmsnorm), transformed(lambda x: x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt())
+    )
+
+
+def test_numpys_scalars_are_numbers(k, device):
+    x = torch.randn(1, 8, 2, 12, device=device)
+    assert torch.equal(k.rmsnorm(x, eps=numpy.float32(0.5)), k.rmsnorm(x, eps=0.5))
+    grid = tuple(numpy.array([2, 2, 2]))
+    assert torch.equal(k.rope_3d(x, grid, theta=numpy.float16(8)), k.rope_3d(x, (2, 2, 2), theta=8))
+    with pytest.raises(ValueError, match=r"^eps is too large"):
+        k.rmsnorm(x, eps=10**400)
 
 
 @each_op

@@ -69,6 +69,31 @@ QuantizedRows quantize(const Tensor& x) {
   return out;
 }
 
+QuantizedRows quantize_stack(const std::vector<Tensor>& matrices) {
+  require(!matrices.empty() && matrices.size() <= rowwise::kMaxStackedMatrices, "matrices", "must be 1 to 8");
+  const Tensor& first = matrices.front();
+  const DeviceScope device("matrices", first);
+  rowwise::QuantizeStackParams p;
+  p.width = quantizable_sizes(first).back();
+  p.dtype = dtype_of("matrices", first);
+  int64_t rows = 0;
+  for (const Tensor& matrix : matrices) {
+    device.require_here("matrices", matrix);
+    require(matrix.dim() == 2 && matrix.size(1) == p.width && dtype_of("matrices", matrix) == p.dtype,
+            "matrices", "must have one width and dtype");
+    require(
+        matrix.is_contiguous() && reinterpret_cast<uintptr_t>(matrix.const_data_ptr()) % kVectorBytes == 0,
+        "matrices", "must be contiguous and aligned to 16 bytes");
+    p.matrices[p.count] = matrix.const_data_ptr();
+    p.first_rows[++p.count] = rows += matrix.size(0);
+  }
+  require(rows > 0 && rows <= INT32_MAX, "matrices", "must have 1 to 2^31 rows in all");
+  QuantizedRows out = allocate_rows(first, {rows, p.width}, &p.out);
+  check("quantize_stack",
+        rowwise::quantize_stack ? rowwise::quantize_stack(p, device.stream()) : Status{kMissingArch});
+  return out;
+}
+
 QuantizedRows rmsnorm_fp8(const Tensor& x, const OptionalTensor& weight, double eps) {
   NormInputs in;
   in.weight = weight;

@@ -10,6 +10,8 @@ namespace ltx::bindings {
 using QuantizedRows = std::tuple<Tensor, Tensor, Tensor>;
 
 QuantizedRows quantize(const Tensor& x);
+// As `quantize` of the matrices, one below the other.
+QuantizedRows quantize_stack(const std::vector<Tensor>& matrices);
 QuantizedRows rmsnorm_fp8(const Tensor& x, const OptionalTensor& weight, double eps);
 // The sum comes last.
 std::tuple<Tensor, Tensor, Tensor, Tensor> add_rmsnorm_fp8(const Tensor& x, const Tensor& residual,

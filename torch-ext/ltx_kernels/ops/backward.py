@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..reference import backward
-from .registration import is_forward_mode, like_first, like_first_two, register
+from .registration import is_transformed, like_first, like_first_two, register
 
 
 def _register(reference: Callable[..., Any], fake: Callable[..., Any] = like_first) -> Callable[..., Any]:
@@ -17,7 +17,7 @@ def _register(reference: Callable[..., Any], fake: Callable[..., Any] = like_fir
 
     def call(*args: object) -> Any:
         """A gradient that is to be differentiated in turn has to come from PyTorch's own ops."""
-        return reference(*args) if torch.is_grad_enabled() or is_forward_mode() else op(*args)
+        return reference(*args) if torch.is_grad_enabled() or is_transformed() else op(*args)
 
     return call
 

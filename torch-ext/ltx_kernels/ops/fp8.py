@@ -22,6 +22,10 @@ def _like_rows(x: Tensor, *_: object) -> fp8.Rows:
     return x.new_empty(x.shape, dtype=fp8.E4M3), _per_row(x), _per_row(x)
 
 
+def _like_stacked_rows(matrices: list[Tensor]) -> fp8.Rows:
+    return _like_rows(torch.cat(matrices))
+
+
 def _like_rows_and_sum(x: Tensor, *_: object) -> tuple[Tensor, ...]:
     return (*_like_rows(x), x.new_empty(x.shape))
 
@@ -46,6 +50,7 @@ def _like_quantized_product(
 
 
 quantize = _register(fp8.quantize, _like_rows)
+quantize_stack = _register(fp8.quantize_stack, _like_stacked_rows)
 rmsnorm_fp8 = _register(fp8.rmsnorm_fp8, _like_rows)
 add_rmsnorm_fp8 = _register(fp8.add_rmsnorm_fp8, _like_rows_and_sum)
 adaln_fp8 = _register(fp8.adaln_fp8, _like_rows)

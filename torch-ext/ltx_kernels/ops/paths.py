@@ -72,6 +72,14 @@ def failed(gpu: torch.device) -> list[str]:
     return [path for path, taken in _chosen.get(gpu, {}).items() if not taken and path not in PROVEN_ON]
 
 
+def is_ruled_out(module: torch.nn.Module) -> bool:
+    """Whether kernels that every patch uses have failed on a GPU that the module may run on."""
+    if not _chosen:
+        return False
+    broken = [gpu for gpu in _chosen if any(path != "fp8" for path in failed(gpu))]
+    return bool(broken) and not {each.device for each in module.parameters()}.difference(broken)
+
+
 def setting() -> object:
     """Equal to an earlier one only if `takes` answers as it did then."""
     return choices(), _forced

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..reference import qr as reference
 from ..reference.qr import MODES
 from . import arch, checks, paths
-from .registration import register
+from .registration import is_transformed, register
 
 # A matrix that is too tall for the chip takes a launch for each column. Past these sizes, fewer than
 # MIN_TALL_BATCH of them are faster in PyTorch.
@@ -88,7 +88,7 @@ def _is_faster_in_pytorch(a: Tensor) -> bool:
 
 
 def _takes_our_kernels(a: Tensor) -> bool:
-    if a.is_cuda and not paths.is_forced("qr") and _is_faster_in_pytorch(a):
+    if is_transformed() or (a.is_cuda and not paths.is_forced("qr") and _is_faster_in_pytorch(a)):
         return False
     return paths.takes("qr", a.device)
 

@@ -44,7 +44,7 @@ def register(
     """
     name = add_op_namespace_prefix(reference.__name__)
 
-    def on_cpu(*args: object) -> Any:
+    def from_reference(*args: object) -> Any:
         result = reference(*args)
         return (
             result.contiguous() if isinstance(result, Tensor) else tuple(part.contiguous() for part in result)
@@ -61,7 +61,7 @@ def register(
             raise NotImplementedError(f"{reference.__name__} has no gradient")
         return _run_kernels(ctx, grads) if ctx.kernels else _recompute_gradients(reference, ctx, grads)
 
-    torch.library.impl(name, "CPU", on_cpu)
+    torch.library.impl(name, "CPU", from_reference)
     if not HAS_CUDA_KERNELS:
         torch.library.impl(name, "CUDA", _refuse_cuda)
     torch.library.register_fake(name, fake)
@@ -71,8 +71,8 @@ def register(
     torch.library.register_autograd(name, backward, setup_context=save)
 
     def call(*args: object) -> Any:
-        if is_forward_mode():  # PyTorch would drop the tangents without a word
-            raise NotImplementedError(f"{reference.__name__} has no forward-mode derivative")
+        if is_transformed():
+            return from_reference(*args)
         try:
             if torch.is_grad_enabled() or torch.compiler.is_compiling():
                 return op(*args)
@@ -87,7 +87,7 @@ def register(
 
 def _refusing_gradients(op: Callable[..., Any], name: str) -> Callable[..., Any]:
     def call(*args: object) -> Any:
-        if is_forward_mode() or (
+        if is_transformed() or (
             torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in args)
         ):
             raise NotImplementedError(f"{name} has no gradient")
@@ -109,8 +109,9 @@ def _raise_with_its_type(error: RuntimeError) -> None:
         raise ValueError(text) from None
 
 
-def is_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+def is_transformed() -> bool:
+    """Under `torch.func` or forward-mode differentiation, which know only PyTorch's own ops."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def _refuse_cuda(*_: object) -> NoReturn:

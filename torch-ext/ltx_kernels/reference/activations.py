@@ -1,11 +1,12 @@
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 
 def _gelu(x: Tensor, tanh: bool) -> Tensor:
-    return functional.gelu(x.float(), approximate="tanh" if tanh else "none")
+    return torch.ops.aten.gelu(x.float(), approximate="tanh" if tanh else "none")
 
 
 def gelu(x: Tensor, tanh: bool) -> Tensor:

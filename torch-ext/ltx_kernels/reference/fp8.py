@@ -14,6 +14,7 @@ from .linear import NO_ACTIVATION, activate
 E4M3 = torch.float8_e4m3fn
 LARGEST = 448.0
 MAX_WIDTH = 32768
+MAX_STACKED = 8
 FRACTION_BITS = 0x7FFFFF  # of fp32
 ROUNDING_MARGIN = 1.25  # x and w may each have grown by a sixteenth
 
@@ -47,6 +48,12 @@ def quantize(x: Tensor) -> Rows:
     return _quantize(x, x.dtype)
 
 
+def quantize_stack(matrices: list[Tensor]) -> Rows:
+    if not 0 < len(matrices) <= MAX_STACKED:
+        raise ValueError(f"matrices must be 1 to {MAX_STACKED}")
+    return quantize(torch.cat(matrices))
+
+
 def rmsnorm_fp8(x: Tensor, weight: Tensor | None, eps: float) -> Rows:
     return _quantize(norms.normalize(x, weight, eps), x.dtype)
 
@@ -73,11 +80,13 @@ def adaln_fp8(
 def attention_fp8(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool
 ) -> tuple[Tensor, Tensor]:
-    """The heads side by side. They are averages of v, so a sample's scale is the power of two that fits v."""
+    """The heads side by side. If they average all of v, a sample's scale is the power of two that fits v."""
+    if mask is not None or causal:
+        return quantize(attention(q, k, v, mask, None, scale, causal, 0, False, 0)[0].flatten(2))[:2]
     magnitudes = v.flatten(1).float().abs().nan_to_num(nan=0.0, posinf=math.inf)
     least = _scale_for(torch.nn.functional.pad(magnitudes, (0, 1)).amax(1))
     scales = ((least.view(torch.int32) + FRACTION_BITS) & ~FRACTION_BITS).view(torch.float32)
-    out = attention(q.float(), k, v, mask, None, scale, causal, 0, False, 0)[0].flatten(2)
+    out = attention(q.float(), k, v, None, None, scale, False, 0, False, 0)[0].flatten(2)
     return _round(out / scales[:, None, None]), scales[:, None].expand(out.shape[:2])
 
 
