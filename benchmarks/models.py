@@ -72,7 +72,7 @@ def generating(setting: Setting, like: Any, output_type: str) -> Callable[[Any],
 
 
 def _ltx_fp8_denoising(setting: Setting) -> Callable[[], Result]:
-    """A pipeline call with no decoding, so that FP8 weights are made once."""
+    """A pipeline call with no decoding."""
     from tools.random_models import ltx_pipeline
 
     eager = ltx_pipeline("tiny" if setting.tiny else "2b", setting.device, torch.bfloat16)

@@ -111,6 +111,13 @@ class LanguageModel(Subject):
         return torch.cat([prefill.logits, step.logits], dim=1)
 
 
+class Autoencoder(Subject):
+    def run(self, model, device):
+        latents = model.encode(noise_for(model, device)(1, 3, 9, 32, 32)).latent_dist.mean
+        return model.decode(latents).sample
+
+
+VAE = Autoencoder("ltx-vae-0.9.0")
 FLUX, LTX2, DIT = Flux("flux"), Ltx2("ltx2"), Dit("dit")
 SD15, SDXL = UNet("sd15"), UNet("sdxl")
 FALCON, GEMMA = LanguageModel("falcon"), LanguageModel("gemma")

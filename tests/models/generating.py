@@ -3,15 +3,14 @@
 import contextlib
 import copy
 import inspect
-from typing import ClassVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from tests.accuracy import assert_model_accurate
 from tests.gpu_checks import gpu_half
-from tests.models.subjects import Llama, assert_matches
+from tests.models.subjects import Llama, assert_matches, mark_of
 
 STEPS = 8  # after the prompt's own token
 
@@ -21,6 +20,14 @@ def script(input_ids, scores):
     seeds = input_ids.sum(1, keepdim=True) % 1000 + 3
     tokens = torch.arange(scores.shape[1], device=scores.device)
     return seeds * (tokens + 7) * 7919 % 1009 / 100
+
+
+def kept(model):
+    return mark_of(model).kept(model, None)
+
+
+def kept_step(model):
+    return next((step for step, _ in kept(model).shelf._kept), None)
 
 
 def cache_name(model):
@@ -82,7 +89,7 @@ class Twins:
 
     def assert_fast(self, steps=STEPS):
         assert (self.latest.reason, self.latest.fused_steps) == (None, steps)
-        if self.ours.device.type == "cuda" or torch.cuda.CUDAGraph is CpuGraph:
+        if self.ours.device.type == "cuda" or CpuGraph.is_installed:
             assert self.latest.replayed_steps >= 0.9 * steps - 1
 
     def assert_ordinary(self, reason, after=0):
@@ -92,38 +99,28 @@ class Twins:
 
 
 class CpuGraph(TorchDispatchMode):
-    """Stands for `torch.cuda.CUDAGraph`: a replay repeats the recorded ops on the recorded memory."""
+    """Stands for a CUDA graph: a replay repeats the recorded ops on the recorded memory."""
 
-    recording: ClassVar[list] = []
+    is_installed = False
 
-    def capture_begin(self, pool, capture_error_mode):
-        assert capture_error_mode == "thread_local"
-        assert not self.recording
-        self.ops, self._pool = [], pool or object()
-        self.recording.append(self.__enter__())
-
-    def capture_end(self):
-        self.recording.pop().__exit__(None, None, None)
-
-    def pool(self):
-        return self._pool
+    @classmethod
+    def record(cls, launch, device):
+        with cls() as graph:
+            graph.ops = []
+            graph.result = launch()
+        return graph.result, graph
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        assert function is not torch.ops.aten._local_scalar_dense.default, "a sync cannot be recorded"
-        if function.is_view:
-            return function(*args, **(kwargs or {}))
-        # Recording runs nothing, so an op that writes to its inputs gets copies.
-        inputs = tree_map_only(torch.Tensor, torch.clone, args) if function._schema.is_mutable else args
-        result = function(*inputs, **(kwargs or {}))
-        if inputs and result is inputs[0]:
-            result = args[0]
-        self.ops.append((function, args, kwargs or {}, result))
+        result = function(*args, **(kwargs or {}))
+        if not function.is_view:
+            self.ops.append((function, args, kwargs or {}, result))
         return result
 
     def replay(self):
         for function, args, kwargs, result in self.ops:
             for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True):
                 old.copy_(new)
+        return self.result
 
 
 class _CpuStream:
@@ -137,10 +134,9 @@ class _CpuStream:
 def replay_on_the_cpu(k, monkeypatch):
     graphs = k.integrations.graphs.recording
     monkeypatch.setattr(graphs, "can_replay", lambda device: True)
-    monkeypatch.setattr(graphs, "_side_stream", _CpuStream)
+    monkeypatch.setattr(graphs, "_record", CpuGraph.record)
+    monkeypatch.setattr(graphs, "Graph", CpuGraph)
     monkeypatch.setattr(graphs, "_early_stream", _CpuStream)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", CpuGraph)
+    monkeypatch.setattr(CpuGraph, "is_installed", True)
     monkeypatch.setattr(torch.cuda, "current_stream", _CpuStream)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: bool(CpuGraph.recording))
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)

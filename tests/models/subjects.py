@@ -33,6 +33,11 @@ def patched_copy(k, model):
     return twin
 
 
+def mark_of(module):
+    """None unless it is patched."""
+    return vars(module).get("_ltx_kernels")
+
+
 def assert_matches(actual, expected):
     """For fp32 models, where only the order of the sums differs."""
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

@@ -4,9 +4,8 @@ import copy
 import importlib
 
 import pytest
-import torch
 
-from tests.models.subjects import Llama, counted, patched_copy
+from tests.models.subjects import Llama, assert_matches, counted, patched_copy
 from tests.models.workflows import each_subject
 
 replication = importlib.import_module("torch.nn.parallel.replicate")
@@ -35,7 +34,7 @@ def test_a_replica_runs_its_own_weights(k, subject, copied):
         ours, stock = copy.deepcopy(ours), copy.deepcopy(stock)
         for model in (ours, stock):
             model.get_submodule(subject.norm).weight.data.mul_(2)
-    assert torch.equal(subject.run(replica(ours), "cpu"), subject.run(replica(stock), "cpu"))
+    assert_matches(subject.run(replica(ours), "cpu"), subject.run(replica(stock), "cpu"))
     assert counted(lambda: subject.run(ours, "cpu"))[1]
 
 

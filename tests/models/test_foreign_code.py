@@ -3,13 +3,16 @@
 import functools
 
 import pytest
+import torch
 from diffusers.models.activations import GELU
 from diffusers.models.transformers import transformer_ltx
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+from transformers.models.glm import modeling_glm
 from transformers.models.llama import modeling_llama
 
 from tests.models.subjects import Llama, Ltx, assert_matches, counted, patched_copy
-from tests.models.workflows import check_workflow
+from tests.models.workflows import before_and_after, check_workflow
 
 LTX, LLAMA = Ltx(), Llama()
 
@@ -18,7 +21,7 @@ def shrinking(function):
     @functools.wraps(function, updated=())
     def wrapper(*args, **kwargs):
         result = function(*args, **kwargs)
-        return tuple(each * 0.5 for each in result) if isinstance(result, tuple) else result * 0.5
+        return tree_map_only(torch.Tensor, lambda each: each * 0.5, result)
 
     return wrapper
 
@@ -50,6 +53,34 @@ def test_a_replaced_function_keeps_running(k, monkeypatch, subject, holder, name
     is_forward = name in ("forward", "__call__")
     reason = "its class has been modified" if is_forward else f"{name} has been replaced"
     check_skipped(k, subject, lambda model: model, reason)
+
+
+@pytest.mark.parametrize(
+    ("holder", "name", "replacement"),
+    [
+        (modeling_llama, "apply_rotary_pos_emb", shrinking(modeling_llama.apply_rotary_pos_emb)),
+        (modeling_llama, "rotate_half", modeling_glm.rotate_half),
+        (modeling_llama.LlamaMLP, "forward", lambda self, x: x),
+    ],
+)
+@before_and_after
+def test_strict_notices_a_replacement(k, monkeypatch, holder, name, replacement, patch_first):
+    stock = LLAMA.build("cpu")
+    ours = patched_copy(k, stock) if patch_first else LLAMA.build("cpu")
+    monkeypatch.setattr(holder, name, replacement)
+    with pytest.raises(ValueError, match=r"cannot be patched: .* has been (replaced|modified)"):
+        k.patch(ours, strict=True)
+    assert_matches(LLAMA.run(ours, "cpu"), LLAMA.run(stock, "cpu"))
+
+
+@torch.no_grad()
+def test_a_compiled_model_follows_a_replacement(k, monkeypatch):
+    torch.compiler.reset()
+    stock = LLAMA.build("cpu")
+    compiled = torch.compile(patched_copy(k, stock), fullgraph=True, backend="eager")
+    LLAMA.run(compiled, "cpu")
+    monkeypatch.setattr(modeling_llama, "rotate_half", modeling_glm.rotate_half)
+    assert_matches(LLAMA.run(compiled, "cpu"), LLAMA.run(stock, "cpu"))
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,15 @@
 import copy
 import gc
 import pickle
-import threading
+import warnings
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 from diffusers import LTXConditionPipeline, LTXPipeline
+from diffusers.hooks import apply_group_offloading, apply_layerwise_casting
+from peft import LoraConfig, inject_adapter_in_model
 
 from tests.models.smollm2 import load_slice
 from tests.models.subjects import Llama, Ltx, counted, patched_copy
@@ -20,14 +23,13 @@ each_subject = pytest.mark.parametrize("subject", [LTX, LLAMA], ids=["ltx", "qwe
 # Rounding both factors to three bits moves a product by about 3.7%, and a wrong scale or a lost term by far
 # more. The tiny Llama's large weights pass the error on, amplified, through every layer.
 LIMITS = {LTX: 0.03, LLAMA: 0.2}
-WEIGHTS_OF_A_STEP = 2 * 8
 
 
 @pytest.fixture
 def where(k, fp8_device, monkeypatch):
     """A device on which tiny models take FP8."""
     for kind in ("PRODUCT", "JOINT"):
-        monkeypatch.setattr(k.integrations.choice, f"MIN_{kind}_TOKENS", 32)
+        monkeypatch.setattr(k.integrations.choice, f"MIN_{kind}_TOKENS", 32 if kind == "PRODUCT" else 17)
         monkeypatch.setattr(k.integrations.choice, f"MIN_{kind}_OUTPUTS", 1)
     monkeypatch.setattr(k.integrations.choice, "TUNED_HEAD_SIZES", (16, 64, 128))
     return fp8_device
@@ -95,7 +97,10 @@ def test_a_later_change_takes_effect_and_unpatch_is_exact(k, where, subject, cha
     result = subject.run(ours, where)
     assert distance(result, expected) < LIMITS[subject]
     assert not torch.equal(result, before)
-    assert torch.equal(result, subject.run(fp8_copy(k, stock), where))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "FP8 is skipped")
+        k.patch(stock, fp8=True)
+    assert torch.equal(result, subject.run(stock, where))
     k.unpatch(ours)
     assert torch.equal(subject.run(ours, where), expected)
 
@@ -158,7 +163,9 @@ def assert_skipped(k, model, device, reason):
 
 
 def test_an_fp32_model_is_a_reported_skip(k):
-    assert_skipped(k, LLAMA.build("cpu"), "cpu", "it needs linear layers in float16")
+    assert_skipped(
+        k, LLAMA.build("cpu"), "cpu", "14 of its 14 linear layers are neither float16 nor bfloat16"
+    )
 
 
 def test_a_gpu_without_it_is_a_reported_skip(k, monkeypatch):
@@ -174,9 +181,7 @@ def denoise(pipe, steps=3, **extras):
     pipe.set_progress_bar_config(disable=True)
     sizes = {"height": 96, "width": 128, "num_frames": 9, "num_inference_steps": steps}
     generator = torch.Generator().manual_seed(0)
-    return pipe(
-        **prompt_embeddings(pipe), **sizes, generator=generator, output_type="latent", **extras
-    ).frames
+    return pipe(**prompt_embeddings(pipe), **sizes | extras, generator=generator, output_type="latent").frames
 
 
 def live_fp8_tensors():
@@ -184,43 +189,102 @@ def live_fp8_tensors():
     return sum(type(each) is torch.Tensor and each.dtype == torch.float8_e4m3fn for each in gc.get_objects())
 
 
+def scale_after_the_second_step(pipe, step, timestep, tensors):
+    if step == 1:
+        pipe.transformer.transformer_blocks[0].ff.net[2].weight.data *= 30  # as fuse_lora does: with no trace
+    return tensors
+
+
 @pytest.mark.parametrize("pipeline_class", [LTXPipeline, LTXConditionPipeline])
-def test_weights_are_made_once_a_pipeline_call(k, where, pipeline_class):
-    pipe = ltx_pipeline("tiny", where, torch.bfloat16, pipeline_class)
-    stock = denoise(pipe)
-    k.patch(pipe.transformer, fp8=True, strict=True)
-    made_each_step, ops = counted(lambda: denoise(pipe))
-    assert (ops["quantize"], ops["linear_fp8"]) == (0, 3 * 8)
+def test_a_weight_that_a_callback_changes_counts_from_the_next_step(k, where, pipeline_class):
+    stock = ltx_pipeline("tiny", where, torch.bfloat16, pipeline_class)
+    ours, unchanged = fp8_copy(k, stock), denoise(stock, steps=6)
+    result, expected = (
+        denoise(each, steps=6, callback_on_step_end=scale_after_the_second_step) for each in (ours, stock)
+    )
+    assert distance(result, expected) < distance(unchanged, expected) / 4
 
-    k.patch(pipe, fp8=True, strict=True), k.patch(pipe, fp8=True)
-    for each in (pipe, pipe, copy.deepcopy(pipe)):
-        result, ops = counted(lambda each=each: denoise(each))
-        assert ops["quantize"] == WEIGHTS_OF_A_STEP
-        assert torch.equal(result, made_each_step)
-    k.unpatch(pipe)
+
+def test_no_fp8_weight_lives_between_steps(k, where):
+    pipe, seen = fp8_copy(k, ltx_pipeline("tiny", where, torch.bfloat16)), [live_fp8_tensors()]
+    denoise(pipe, callback_on_step_end=lambda *arguments: seen.append(live_fp8_tensors()) or arguments[-1])
+    assert seen == seen[:1] * 4
     assert "progress_bar" not in vars(pipe)
-    assert torch.equal(denoise(pipe), stock)
+    assert k.__name__.encode() not in pickle.dumps(pipe.transformer)
 
 
-def test_no_weight_outlives_a_call_even_one_that_fails(k, where):
-    pipe = ltx_pipeline("tiny", where, torch.bfloat16)
-    k.patch(pipe, fp8=True, strict=True)
-    others, during = live_fp8_tensors(), []
+@torch.no_grad()
+def test_the_text_under_the_mask_has_no_effect(k, where):
+    def inflate(module, inputs, values):
+        return torch.where(mask[..., None], values, values * 1e5)
 
-    def interrupt(*_):
-        during.append(live_fp8_tensors())
-        raise KeyboardInterrupt
+    model, mask = (
+        fp8_copy(k, LTX.build(where, torch.bfloat16)),
+        torch.arange(12, device=where).expand(2, -1) < 5,
+    )
+    to_v = model.transformer_blocks[0].attn2.to_v
+    with to_v.register_forward_hook(lambda *_: None):
+        expected = LTX.run(model, where, encoder_attention_mask=mask)
+    with to_v.register_forward_hook(inflate):
+        assert torch.equal(LTX.run(model, where, encoder_attention_mask=mask), expected)
 
-    with pytest.raises(KeyboardInterrupt):
-        denoise(pipe, callback_on_step_end=interrupt)
-    assert (during[0] - others, live_fp8_tensors() - others) == (WEIGHTS_OF_A_STEP, 0)
 
-    before = denoise(pipe)
-    pipe.transformer.transformer_blocks[0].ff.net[2].weight.data *= 3  # as fuse_lora does: with no trace
-    fresh = copy.deepcopy(pipe)
-    k.unpatch(fresh), k.patch(fresh.transformer, fp8=True)
-    assert not torch.equal(denoise(pipe), before)
-    assert torch.equal(denoise(pipe), denoise(fresh))
+def cast_layerwise(subject, model, device):
+    apply_layerwise_casting(model, torch.float8_e4m3fn, torch.bfloat16)
+
+
+def offload_leaves(subject, model, device):
+    apply_group_offloading(model, torch.device(device), offload_type="leaf_level")
+
+
+@each_subject
+@pytest.mark.parametrize("change", [add_lora, cast_layerwise, offload_leaves])
+def test_fp8_is_not_claimed_for_layers_that_stay_in_sixteen_bits(k, where, subject, change):
+    model = subject.build(where, torch.bfloat16)
+    change(subject, model, where)
+    with pytest.raises(ValueError, match=r"^fp8 cannot be used: (\d+) of its \1 linear layers have"):
+        k.patch(model, fp8=True, strict=True)
+    assert not counted(lambda: subject.run(model, where))[1]
+    with pytest.warns(UserWarning, match="FP8 is skipped"):
+        report = k.patch(model, fp8=True)
+    assert [entry.detail for entry in report.models] == ["is patched, without FP8"]
+    assert "run in FP8" not in str(report)
+    assert not fp8_counts(counted(lambda: subject.run(model, where))[1])
+
+
+def test_a_lora_on_some_layers_is_reported_as_that(k, where):
+    model = LTX.build(where, torch.bfloat16)
+    inject_adapter_in_model(LoraConfig(target_modules=["to_q"]), model)
+    with pytest.warns(UserWarning, match="4 of its 20 linear layers have an adapter"):
+        assert "partly in FP8" in str(k.patch(model, fp8=True))
+    assert counted(lambda: LTX.run(model, where))[1]["linear_fp8"]
+
+
+def test_only_the_main_models_get_it(k, where):
+    encoder, denoiser = LLAMA.build(where, torch.bfloat16), LTX.build(where, torch.bfloat16)
+    report = k.patch(
+        SimpleNamespace(components={"text_encoder": encoder, "transformer": denoiser}), fp8=True, strict=True
+    )
+    assert str(report).startswith("ltx-kernels: transformer (LTXVideoTransformer3DModel) is patched, in FP8.")
+    assert fp8_counts(counted(lambda: LTX.run(denoiser, where))[1])
+    ops = counted(lambda: LLAMA.run(encoder, where))[1]
+    assert ops and not fp8_counts(ops)
+    k.patch(SimpleNamespace(components={"text_encoder": encoder}), fp8=True, strict=True)
+    assert fp8_counts(counted(lambda: LLAMA.run(encoder, where))[1])
+
+
+def test_an_unknown_denoiser_is_named_and_its_text_encoder_keeps_sixteen_bits(k):
+    encoder = LLAMA.build("cpu", torch.bfloat16)
+    pipe = SimpleNamespace(components={"text_encoder": encoder, "transformer": torch.nn.Linear(8, 8)})
+    with pytest.raises(ValueError, match=r"^target: transformer \(Linear\) is not covered"):
+        k.patch(pipe, strict=True)
+    assert not counted(lambda: LLAMA.run(encoder, "cpu"))[1]
+    with pytest.warns(UserWarning, match=r"^transformer \(Linear\) is not covered"):
+        report = k.patch(pipe, fp8=True)
+    assert str(report).startswith("ltx-kernels: transformer (Linear) is not covered")
+    assert "FP8" not in str(report)
+    ops = counted(lambda: LLAMA.run(encoder, "cpu"))[1]
+    assert ops and not fp8_counts(ops)
 
 
 def test_a_component_that_is_dropped_is_freed(k):
@@ -230,41 +294,6 @@ def test_a_component_that_is_dropped_is_freed(k):
     pipe.vae = None
     gc.collect()
     assert vae() is None
-
-
-def test_another_thread_and_a_moved_weight_get_nothing_kept(k):
-    pipe = ltx_pipeline("tiny", "cpu", torch.bfloat16)
-    k.patch(pipe, fp8=True)
-    pipe.set_progress_bar_config(disable=True)
-    first, second = pipe.transformer.proj_out, pipe.transformer.transformer_blocks[0].attn1.to_q
-    fp8_weight, found = k.integrations.fp8_weights.fp8_weight, []
-    weight = second.weight
-    second.weight = torch.nn.Parameter(weight.to("meta"))  # as an offloaded model is when the loop starts
-    with pipe.progress_bar(total=1), torch.no_grad():
-        second.weight = weight
-        assert fp8_weight(second).values is weight
-        thread = threading.Thread(target=lambda: found.append(fp8_weight(first)))
-        kept = fp8_weight(first)
-        thread.start(), thread.join()
-        assert fp8_weight(first) is kept
-        assert found[0].values is first.weight
-
-
-def test_a_users_progress_bar_is_kept_and_a_pickle_is_stock(k):
-    pipe = ltx_pipeline("tiny", "cpu", torch.bfloat16)
-    k.patch(pipe, fp8=True)
-    assert b"ltx_kernels" not in pickle.dumps(pipe)
-    assert list(pipe.progress_bar(range(3))) == [0, 1, 2]
-    k.unpatch(pipe)
-
-    totals = []
-    pipe.progress_bar = own = lambda total: (
-        totals.append(total) or LTXPipeline.progress_bar(pipe, total=total)
-    )
-    k.patch(pipe, fp8=True)
-    denoise(pipe, steps=2)
-    k.unpatch(pipe)
-    assert (totals, pipe.progress_bar) == ([2], own)
 
 
 @torch.no_grad()

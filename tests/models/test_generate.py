@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache, GenerationConfig, LlamaForCausalLM
 
 from tests.gpu_checks import gpu_half, require_tensor_cores
-from tests.models.generating import STEPS, Twins, cache_name, generate, left_padding, prompt_of
+from tests.models.generating import STEPS, Twins, cache_name, generate, kept_step, left_padding, prompt_of
 from tests.models.smollm2 import load_slice
 from tests.models.subjects import counted
 from tools.random_models import causal_lm
@@ -49,7 +49,7 @@ def test_the_cache_grows_with_the_text(k, graph_device, small_buffers, config, p
     twins, prompt = Twins(k, graph_device, **config), prompt_of(graph_device)
     twins.check(prompt, max_new_tokens=61, **({"attention_mask": left_padding(prompt)} if padded else {}))
     twins.assert_fast(60)
-    capacity = twins.ours.generate.shelf.take()[1].plan.capacity
+    capacity = kept_step(twins.ours).plan.capacity
     assert capacity == (32 if config.get("family") == "mistral" else 80)  # a window bounds it
 
 

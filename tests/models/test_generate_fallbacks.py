@@ -6,10 +6,13 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import DynamicCache, LlamaForCausalLM, StaticCache
+from transformers.cache_utils import DynamicLayer
 from transformers.generation import utils as generation_utils
+from transformers.models.llama import modeling_llama
 
 from tests.models.generating import Twins, cache_name, generate, prompt_of
 from tests.models.subjects import Llama
+from tests.models.workflows import Shrinking
 
 CALLS = {
     "beam search": {"num_beams": 2},
@@ -157,7 +160,9 @@ def test_offload(k, device):
 
 def test_autocast_and_dropout(k, device):
     twins = Twins(k, device, attention_dropout=0.5)
-    with torch.autocast(device, torch.bfloat16):
+    with torch.autocast(
+        device, torch.bfloat16 if device == "cpu" or twins.ours.dtype == torch.half else torch.half
+    ):
         generate(twins.ours)
     twins.assert_ordinary("autocast is on")
     generate(twins.ours.train())
@@ -195,14 +200,70 @@ class OwnForward(LlamaForCausalLM):
         return output
 
 
-@pytest.mark.parametrize(
-    ("cls", "reason"), [(OwnGenerate, "generate is overridden"), (OwnForward, "has a forward of its own")]
-)
-def test_subclasses(k, cls, reason):
-    twins = Twins(k, "cpu", cls(Llama().build("cpu").config).eval())
-    assert reason in str(twins.report)
+def test_a_subclass_with_its_own_forward(k):
+    twins = Twins(k, "cpu", OwnForward(Llama().build("cpu").config).eval())
+    assert "has a forward of its own" in str(twins.report)
     twins.check()
-    twins.assert_ordinary(reason)
+    twins.assert_ordinary("has a forward of its own")
+
+
+def test_a_subclass_with_its_own_generate_keeps_it_and_is_fast(k):
+    twins = Twins(k, "cpu", OwnGenerate(Llama().build("cpu").config).eval())
+    twins.check()
+    twins.assert_fast()
+
+
+def shrinking_values(update):
+    return functools.wraps(update)(
+        lambda self, key, value, *args, **kwargs: update(self, key, value / 2, *args, **kwargs)
+    )
+
+
+def reversing_tokens(prepare):
+    return functools.wraps(prepare)(
+        lambda self, tokens, *args, **kwargs: prepare(self, 255 - tokens, *args, **kwargs)
+    )
+
+
+@pytest.mark.parametrize(
+    ("holder", "name", "wrap", "reason"),
+    [
+        (DynamicLayer, "update", shrinking_values, "update has been replaced"),
+        (
+            generation_utils.GenerationMixin,
+            "prepare_inputs_for_generation",
+            reversing_tokens,
+            "is overridden",
+        ),
+        (modeling_llama, "rotate_half", lambda function: lambda x: -function(x), "self_attn is wrapped"),
+        (
+            torch.nn.functional,
+            "embedding",
+            lambda function: lambda *args: 2 * function(*args),
+            "embed_tokens",
+        ),
+    ],
+)
+def test_a_function_that_is_replaced_after_patch(k, graph_device, monkeypatch, holder, name, wrap, reason):
+    twins = Twins(k, graph_device)
+    twins.check()
+    with monkeypatch.context() as scope:
+        scope.setattr(holder, name, wrap(getattr(holder, name)))
+        twins.check()
+        twins.assert_ordinary(reason)
+    twins.check()
+    twins.assert_fast()
+
+
+def test_a_function_mode_sees_every_step_but_a_default_device_costs_nothing(k, graph_device):
+    twins = Twins(k, graph_device)
+    with Shrinking(torch.nn.functional.linear):
+        twins.check()
+    twins.assert_ordinary("a torch function mode is on")
+    prompt = prompt_of(graph_device)
+    with torch.device(graph_device):
+        twins.check(prompt)
+    twins.assert_fast()
 
 
 def test_a_later_release_with_another_loop(k, monkeypatch):
@@ -214,9 +275,11 @@ def test_a_later_release_with_another_loop(k, monkeypatch):
     twins.assert_ordinary("unknown decoding loop")
 
 
-def test_a_generate_that_was_wrapped_first_is_left_alone(k):
+def test_a_generate_that_was_wrapped_first_keeps_its_wrapper(k):
     model = Llama().build("cpu")
-    wrapper = model.generate = functools.partial(model.generate)
-    assert "an unfamiliar wrapper holds generate" in str(k.patch(model))
+    wrapper = model.generate = functools.partial(model.generate, max_new_tokens=3)
+    (latest,) = k.patch(model).generation
+    model.generate(prompt_of("cpu"))
+    assert latest.fused_steps == 2
     k.unpatch(model)
     assert model.generate is wrapper

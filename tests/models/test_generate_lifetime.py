@@ -13,11 +13,18 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from tests.models.generating import STEPS, Twins, cache_name, generate, left_padding, prompt_of
-
-
-def kept_step(model):
-    return model.generate.shelf._kept[0][1]
+from tests.models.generating import (
+    STEPS,
+    Twins,
+    cache_name,
+    generate,
+    kept,
+    kept_step,
+    left_padding,
+    prompt_of,
+)
+from tests.models.subjects import mark_of
+from tests.models.workflows import prepare_and_unwrap, without_collector
 
 
 def at_step(step, action):
@@ -169,7 +176,7 @@ def test_a_deep_copy_runs_its_own_weights(k, graph_device):
     twin = copy.deepcopy(twins.ours)
     scale_in_place(twin)
     assert not torch.equal(generate(twin)[1], expected)
-    assert twin.generate.latest.fused_steps == STEPS
+    assert kept(twin).latest.fused_steps == STEPS
     assert torch.equal(generate(twins.ours)[1], expected)
 
 
@@ -181,7 +188,7 @@ def test_a_pickled_model_is_stock_and_can_be_patched_again(k, graph_device):
         pytest.skip("beside kernels 0.16, a stock transformers model does not pickle")
     expected = generate(twins.ours)[1]
     pickled = pickle.dumps(twins.ours)
-    assert b"ltx_kernels" not in pickled
+    assert k.__name__.encode() not in pickled
     opened = pickle.loads(pickled)
     assert torch.equal(generate(opened)[1], generate(twins.stock)[1])
     (latest,) = k.patch(opened).generation
@@ -197,25 +204,71 @@ def test_an_interrupted_patch_leaves_generate_alone(k, monkeypatch):
     monkeypatch.setattr(k.integrations.generation.method, "Weights", interrupt)
     with pytest.raises(KeyboardInterrupt):
         k.patch(model)
-    assert not any({"generate", "forward"} & vars(each).keys() for each in model.modules())
+    assert not any(map(mark_of, model.modules()))
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
-@pytest.mark.parametrize("launch", [1, 3], ids=["direct", "recording"])
-def test_an_error_in_a_step_leaves_the_model_usable(k, graph_device, monkeypatch, error, launch):
-    twins, step = Twins(k, graph_device), k.integrations.generation.step
-    attention, launches = step.attention, iter(range(1000))
+def fail_once(k, monkeypatch, error):
+    step, launches = k.integrations.generation.step, iter(range(1000))
+    attention = step.attention
 
     def failing(*arguments):
-        if next(launches) == launch:
+        if next(launches) == 1:
             raise error
         return attention(*arguments)
 
     monkeypatch.setattr(step, "attention", failing)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+def test_an_error_in_a_step_leaves_the_model_usable(k, graph_device, monkeypatch, error):
+    twins = Twins(k, graph_device)
+    fail_once(k, monkeypatch, error)
     with pytest.raises(error):
         generate(twins.ours, do_sample=True)
-    assert gc.isenabled()
     twins.check(do_sample=True)
+    twins.assert_fast()
+
+
+def test_a_recording_that_runs_out_of_memory_leaves_the_call_without_a_graph(k, graph_device, monkeypatch):
+    twins = Twins(k, graph_device)
+    fail_once(k, monkeypatch, torch.OutOfMemoryError)
+    twins.check()
+    assert (twins.latest.reason, twins.latest.fused_steps, twins.latest.replayed_steps) == (None, STEPS, 0)
+    twins.check()
+    twins.assert_fast()
+
+
+def test_a_shallow_copy_generates_with_its_own_head(k, graph_device):
+    def twin_of(model):
+        twin = copy.copy(model)
+        twin._modules = dict(model._modules)
+        twin.lm_head = copy.deepcopy(model.lm_head)
+        twin.lm_head.weight.data.neg_()
+        return twin
+
+    twins = Twins(k, graph_device)
+    expected, twin = generate(twins.ours)[1], twin_of(twins.ours)
+    twins.compare(lambda model: generate(twin if model is twins.ours else twin_of(model)))
+    assert kept(twin).latest.fused_steps == STEPS
+    assert torch.equal(generate(twins.ours)[1], expected)
+
+
+def test_a_model_that_has_generated_is_freed_at_once(k, device):
+    model = Twins(k, device).ours
+    gc.collect()
+    generate(model)
+    step, weight = weakref.ref(kept_step(model)), weakref.ref(model.lm_head.weight.untyped_storage())
+    with without_collector():
+        del model
+        assert (step(), weight()) == (None, None)
+
+
+@pytest.mark.parametrize("keep_fp32_wrapper", [False, True])
+def test_a_model_that_accelerate_has_prepared_and_unwrapped(k, graph_device, keep_fp32_wrapper):
+    twins = Twins(k, graph_device, dtype=torch.bfloat16)
+    for model in (twins.ours, twins.stock):
+        prepare_and_unwrap(model, graph_device, keep_fp32_wrapper)
+    twins.check()
     twins.assert_fast()
 
 
@@ -259,14 +312,14 @@ def test_two_threads_in_lockstep(k, graph_device, warm):
 
     def wait(input_ids, scores):
         barrier.wait()
-        torch.rand(1, device=graph_device)  # this would raise while the other thread records
+        torch.rand(1, device=graph_device)
         return scores
 
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda prompt: generate(twins.ours, prompt, [wait])[1], prompts))
     assert all(map(torch.equal, results, expected))
     assert (twins.latest.reason, twins.latest.fused_steps) == (None, STEPS)
-    assert warm or twins.latest.replayed_steps == 0
+    assert twins.latest.replayed_steps >= STEPS - 1
 
 
 @pytest.mark.gpu

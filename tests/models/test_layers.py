@@ -1,7 +1,6 @@
 """`layers` under kernels' `kernelize` and transformers' `use_kernels`."""
 
 from types import MethodType
-from unittest import mock
 
 import pytest
 import torch
@@ -53,8 +52,9 @@ def test_patch_stands_in_for_hub_layers_until_unpatch(k, device, patch_first):
     usual = counted(lambda: LLAMA.run(plain, device))[1]
     if patch_first:
         k.patch(model)
-        assert_matches(LLAMA.run(kernelized(k, model, device), device), expected)
-    k.patch(model, strict=True)
+        kernelized(k, model, device)
+    else:
+        k.patch(model, strict=True)
     result, ops = counted(lambda: LLAMA.run(model, device))
     assert_matches(result, expected)
     assert ops == usual
@@ -79,15 +79,6 @@ def test_hub_layers_beneath_offload_hooks(k):
     assert counted(lambda: LLAMA.run(model, "cpu"))[1] == layers
 
 
-def test_an_interrupted_patch_puts_hub_layers_back(k, monkeypatch):
-    model = kernelized(k, LLAMA.build("cpu"), "cpu")
-    before = [module.forward for module in model.modules()]
-    monkeypatch.setattr(k.integrations.replicas, "install", mock.Mock(side_effect=KeyboardInterrupt))
-    with pytest.raises(KeyboardInterrupt):
-        k.patch(model)
-    assert [module.forward for module in model.modules()] == before
-
-
 def test_unpatch_does_not_bring_back_hub_layers_that_were_reset(k):
     model = kernelized(k, LLAMA.build("cpu"), "cpu")
     if not hasattr(model, "reset_kernels"):
@@ -106,16 +97,20 @@ def test_a_forward_set_over_a_hub_layer_keeps_running(k):
     assert_matches(LLAMA.run(model, "cpu"), expected)
 
 
-def test_patch_again_after_a_loaded_model_changes_mode(k, tmp_path):
+@pytest.mark.parametrize("has_hub_layers", [False, True])
+def test_a_loaded_model_stays_fast_when_it_changes_mode(k, device, tmp_path, has_hub_layers):
     """transformers 5.27 kernelizes it anew on `train()` and `eval()`."""
-    LLAMA.build("cpu").save_pretrained(tmp_path)
-    model = AutoModelForCausalLM.from_pretrained(tmp_path)
-    expected = LLAMA.run(model, "cpu")
-    k.patch(model, strict=True)
-    usual = counted(lambda: LLAMA.run(model, "cpu"))[1]
-    assert_matches(LLAMA.run(model.train().eval(), "cpu"), expected)
-    k.patch(model, strict=True)
-    assert counted(lambda: LLAMA.run(model, "cpu"))[1] == usual
+    twins = Twins(k, device)
+    twins.stock.save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=twins.stock.dtype).to(device)
+    (twins.latest,), twins.models = k.patch(model, strict=True).generation, (model, *twins.models[1:])
+    usual = counted(lambda: LLAMA.run(model, device))[1]
+    model.train().eval()
+    if has_hub_layers:
+        kernelized(k, model, device)
+    assert counted(lambda: LLAMA.run(model, device))[1] == usual
+    twins.check()
+    twins.assert_fast()
 
 
 @pytest.mark.parametrize("name", ["gelu", "gelu_pytorch_tanh"])

@@ -57,6 +57,17 @@ def test_fp32_matches_stock(k, where, subject, frames):
     assert all(each.is_contiguous() for each in results)
 
 
+@pytest.mark.parametrize("name", ["", ".resnets.0", ".resnets.0.conv1", ".resnets.0.conv1.conv"])
+@torch.no_grad()
+def test_a_hook_may_view_what_it_is_given(k, where, name):
+    ours, sizes = patched_copy(k, FIRST.build(where)), []
+    ours.get_submodule(f"decoder.mid_block{name}").register_forward_hook(
+        lambda module, inputs, output: sizes.append((inputs[0].view(-1).shape, output.view(-1).shape))
+    )
+    FIRST.decode(ours, where)
+    assert len(sizes) == 1
+
+
 @each_version
 @torch.no_grad()
 def test_bf16_is_as_accurate_as_stock(k, where, subject):

@@ -7,20 +7,23 @@ import torch
 from transformers import Olmo2Config, Olmo2Model
 from transformers.models.llama import modeling_llama
 
-from tests.models.subjects import Llama, assert_matches, counted
+from tests.models.subjects import Llama, assert_matches, counted, mark_of
 
 LLAMA = Llama()
 
 
 def overridden(model):
-    return [name for name, module in model.named_modules() if "forward" in vars(module)]
+    return [name for name, module in model.named_modules() if mark_of(module)]
 
 
 def test_the_report_says_what_runs(k, device):
     report = k.patch(LLAMA.build(device))
     assert report.backend == device
-    headline, note, _, *rows = str(report).splitlines()
-    assert headline.startswith("ltx-kernels: 11 modules patched, 0 skipped.")
+    headline, totals, note, _, *rows = str(report).splitlines()
+    assert (headline, totals) == (
+        "ltx-kernels: LlamaForCausalLM is patched.",
+        "11 modules patched, 0 skipped.",
+    )
     assert ("CUDA kernels run on" if device == "cuda" else "reference runs, with no speed-up") in note
     assert ["LlamaRMSNorm", "5", "patched"] in [row.split()[:3] for row in rows]
 
@@ -111,21 +114,6 @@ def test_an_unfamiliar_wrapper_keeps_running(k, patch_first):
     result, ops = counted(lambda: LLAMA.run(model, "cpu"))
     assert not ops
     assert torch.equal(result, expected)
-
-
-def test_an_interrupted_patch_is_rolled_back(k, monkeypatch):
-    forwards = k.integrations.forwards
-    model, install = LLAMA.build("cpu"), forwards.install
-
-    def install_three(patch):
-        if len(overridden(model)) == 3:
-            raise KeyboardInterrupt
-        install(patch)
-
-    monkeypatch.setattr(forwards, "install", install_three)
-    with pytest.raises(KeyboardInterrupt):
-        k.patch(model)
-    assert not overridden(model)
 
 
 @pytest.mark.gpu

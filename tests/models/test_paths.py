@@ -161,7 +161,7 @@ def test_a_failed_patch_undoes_its_choice(k, paths, made_up, monkeypatch):
     made_up(attention=[0.5]).apply()
     with pytest.raises(ValueError, match="rows FAILED"):
         skipped(k, paths=made_up(rows=["FAILED"]))
-    interrupt(k, monkeypatch, "replicas.install")
+    interrupt(k, monkeypatch, 3)
     with pytest.raises(KeyboardInterrupt):
         skipped(k, paths=made_up(product=[0.5]))
     assert paths.choices() == {GPU: {"attention": False}}
@@ -236,7 +236,7 @@ def test_a_graph_does_not_outlive_the_choice(k, device, replays, monkeypatch):  
     k.ops.paths.choose(GPU, {"attention": False})
     LTX.run(model, device)
     assert [graph() for graph in replays] == [None]
-    LTX.run(model, device)
+    LTX.run(model, device), LTX.run(model, device)
     k.ops.paths.choose(GPU, {"attention": False})
     LTX.run(model, device)
     assert len(replays) == 3

@@ -10,29 +10,27 @@ from diffusers.hooks import apply_layerwise_casting
 from tests.models.subjects import Llama, Ltx, counted
 from tests.models.workflows import each_subject
 
-STEPS = ("forwards.install", "replicas.install", "fp8_weights.keep_while_denoising")
-
 
 def attributes(model):
     return {name: set(vars(module)) for name, module in model.named_modules()}
 
 
-def interrupt(k, monkeypatch, step, after=0):
-    """The step does its work, and its call number `after` then raises."""
-    module_name, name = step.split(".")
-    module = getattr(k.integrations, module_name)
-    original, calls = getattr(module, name), itertools.count()
+def interrupt(k, monkeypatch, after):
+    """Call number `after` does its work, and then raises."""
+    forwards, calls = k.integrations.forwards, itertools.count()
+    original = forwards.set_mark
 
     def interrupted(*arguments):
         original(*arguments)
         if next(calls) == after:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(module, name, interrupted)
+    monkeypatch.setattr(forwards, "set_mark", interrupted)
 
 
 @each_subject
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.filterwarnings("ignore:FP8 is skipped")
+@pytest.mark.parametrize("step", [0, 5, 10])
 @pytest.mark.parametrize(
     "hook",
     [
@@ -47,8 +45,7 @@ def test_an_interrupted_patch_leaves_stock(k, monkeypatch, subject, step, hook):
     hook(model)
     expected, before = counted(lambda: subject.run(model, "cpu"))[0], attributes(model)
     with monkeypatch.context() as scope:
-        interrupt(k, scope, step, after=5 if step == "forwards.install" else 0)
-        scope.setattr(k.integrations.patching, "_fp8_objection", lambda *_: None)
+        interrupt(k, scope, step)
         with pytest.raises(KeyboardInterrupt):
             k.patch(model, fp8=True)
     result, ops = counted(lambda: subject.run(model, "cpu"))
@@ -60,7 +57,7 @@ def test_an_interrupted_patch_leaves_stock(k, monkeypatch, subject, step, hook):
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize("step", ["replicas.install", "fp8_weights.stop_keeping"])
+@pytest.mark.parametrize("step", [0, 9])
 def test_an_interrupted_second_patch_leaves_the_first(k, monkeypatch, step, fp8):
     subject = Ltx()
     pipe = subject.pipeline().to(torch.bfloat16)

@@ -148,7 +148,7 @@ def test_a_pickled_model_opens_without_the_package(k, subject):
         pytest.skip("beside kernels 0.16, a stock transformers model does not pickle")
     file = io.BytesIO()
     torch.save(patched_copy(k, stock), file)
-    assert b"ltx_kernels" not in file.getvalue()
+    assert k.__name__.encode() not in file.getvalue()
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert torch.equal(subject.run(loaded, "cpu"), subject.run(stock, "cpu"))
 

@@ -1,7 +1,12 @@
 """The check that every workflow gets, and the changes that several files make."""
 
+import contextlib
+import gc
+
 import pytest
 import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from peft import LoraConfig, inject_adapter_in_model
 
 from tests.models.subjects import Llama, Ltx, assert_matches, counted
@@ -62,3 +67,30 @@ def gradients(subject, model, device):
 
 def assert_gradients_match(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-6)
+
+
+@contextlib.contextmanager
+def without_collector():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def prepare_and_unwrap(model, device, keep_fp32_wrapper):
+    try:
+        accelerator = Accelerator(mixed_precision="bf16", cpu=device == "cpu")
+        return accelerator.unwrap_model(accelerator.prepare(model), keep_fp32_wrapper=keep_fp32_wrapper)
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+
+
+class Shrinking(torch.overrides.TorchFunctionMode):
+    def __init__(self, *functions):
+        super().__init__()
+        self.functions = functions
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        return result * 0.75 if function in self.functions else result

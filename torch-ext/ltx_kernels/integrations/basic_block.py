@@ -11,6 +11,7 @@ from .diffusers_attention import ProcessorPatch, add_attention
 from .diffusers_layers import LAYERS, add_feed_forward, add_modulated_feed_forward, per_sample
 from .family import Family
 from .forwards import Patch
+from .stock_code import NotStock, StockCode
 
 NORM_TYPES = ("layer_norm", "ada_norm_zero")  # Stable Diffusion's and DiT's
 
@@ -70,10 +71,10 @@ class Block(Patch):
     )
 
     @classmethod
-    def objection(cls, module: Any) -> str | None:
+    def vet(cls, module: Any) -> list[StockCode]:
         if module.norm_type not in NORM_TYPES:
-            return f"its norm type is {module.norm_type}"
-        return super().objection(module)
+            raise NotStock(f"its norm type is {module.norm_type}")
+        return super().vet(module)
 
     def __call__(
         self,

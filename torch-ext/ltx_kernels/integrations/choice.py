@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -21,6 +24,8 @@ MIN_JOINT_TOKENS = 128
 MIN_JOINT_OUTPUTS = 256 * 4096
 MIN_CPU_PRODUCT_TOKENS = 32  # the reference widens the weights on every call
 MAX_REPLAYED_WORK = 12_000 * 2048**2  # about 2 ms a block
+
+_IS_SHORT_STEP = ContextVar("is_short_step", default=False)
 
 
 def takes_our_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
@@ -48,6 +53,8 @@ def takes_our_product(x: Tensor, *layers: Any) -> bool:
         return False
     if tokens <= MAX_VECTOR_TOKENS:
         return has_tensor_cores(x) and _features(x, layers) > 0
+    if not torch.compiler.is_compiling() and _IS_SHORT_STEP.get():
+        return paths.takes("product", x.device) and has_tensor_cores(x) and _features(x, layers) > 0
     is_joint = len(layers) > 1
     return (
         tokens >= (MIN_JOINT_TOKENS if is_joint else MIN_PRODUCT_TOKENS)
@@ -87,6 +94,16 @@ def keeps_torch_product(x: Tensor) -> bool:
 def waits_for_python(x: Tensor, width: int) -> bool:
     """Whether an FP8 transformer of this width takes less time on x than its launches take."""
     return _tokens(x) * width**2 <= MAX_REPLAYED_WORK
+
+
+@contextlib.contextmanager
+def short_step() -> Iterator[None]:
+    """Products of any size are ours: a graph holds only our kernels, and saves more than they lose."""
+    token = _IS_SHORT_STEP.set(True)
+    try:
+        yield
+    finally:
+        _IS_SHORT_STEP.reset(token)
 
 
 def fp8_objection(gpu: torch.device) -> str | None:

@@ -7,14 +7,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._ops import ops
-from .forwards import Patch
+from .forwards import PatchMark
 
 # PyTorch's ops for work that we have kernels for. Inference mode shows them whole, other modes taken apart:
 # a norm in steps has one rsqrt, and attention in steps one softmax.
@@ -41,20 +40,12 @@ def _line(title: str, counts: Counter[str]) -> str:
     return f"{title}: {sum(counts.values())}" + (f" ({parts})." if parts else ".")
 
 
-def _calls_of(kind: type[Patch]) -> Iterator[CodeType]:
-    for subclass in kind.__subclasses__():
-        if "__call__" in vars(subclass):
-            yield vars(subclass)["__call__"].__code__
-        yield from _calls_of(subclass)
-
-
 class _CountingMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, counts: Counts) -> None:
         super().__init__()
         self._counts = counts
-        self._patch_calls = frozenset(_calls_of(Patch))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op.__name__.partition(".")[0]
@@ -68,7 +59,7 @@ class _CountingMode(TorchDispatchMode):
 
     def _is_inside_a_patch(self) -> bool:
         frame = inspect.currentframe()
-        while frame is not None and frame.f_code not in self._patch_calls:
+        while frame is not None and frame.f_code is not PatchMark.run.__code__:
             frame = frame.f_back
         return frame is not None
 

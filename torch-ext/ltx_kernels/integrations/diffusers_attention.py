@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import Any, ClassVar
 
@@ -10,11 +11,14 @@ from torch import Tensor, nn
 from ..ops.unchecked import attention
 from . import fp8
 from .choice import takes_fp8, takes_our_attention
-from .forwards import Patch, code_objection, defining_class
+from .forwards import Patch
 from .fp8 import Quantized
 from .hidden import Hidden, Modulation, add_projection
 from .plain import bare_patch, is_idle_dropout
 from .products import project, project_kv, project_qkv
+from .stock_code import NotStock, StockCode, defining_class, mirrored, source_of
+
+BACKENDS_SOURCE = "diffusers.models.attention_dispatch"
 
 
 class ProcessorPatch(Patch):
@@ -22,20 +26,29 @@ class ProcessorPatch(Patch):
     processors: ClassVar[dict[str, str]]  # the stock ones by name, with their signatures
     processor_reads: ClassVar[str]
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        self.source: Any = sys.modules[defining_class(module).__module__]
-        self.processor_classes = tuple(getattr(self.source, name, None) for name in self.processors)
+    fp8_layers = "to_q to_k to_v to_out.0 to_qkv add_q_proj add_k_proj add_v_proj to_added_qkv to_add_out"
 
     @classmethod
-    def objection(cls, module: Any) -> str | None:
-        processor = type(module.processor)
+    def vet(cls, module: Any) -> list[StockCode]:
+        cls._vet_processor(type(module.processor), module)
+        return super().vet(module)
+
+    @classmethod
+    def _vet_processor(cls, processor: type, module: nn.Module) -> StockCode:
         signature = cls.processors.get(processor.__name__)
         if signature is None or processor.__module__ != defining_class(module).__module__:
-            return f"custom processor {processor.__name__}"
-        return super().objection(module) or code_objection(
-            processor.__call__, processor, module, (signature,), cls.processor_reads
-        )
+            raise NotStock(f"custom processor {processor.__name__}")
+        return mirrored(processor, "__call__", module, (signature,), cls.processor_reads)
+
+    @classmethod
+    def study(cls, module: Any) -> dict[str, Any]:
+        """Pipelines switch between the stock processors as they run."""
+        source = sys.modules[defining_class(module).__module__]
+        processors = []
+        for processor in filter(None, map(vars(source).get, cls.processors)):
+            with contextlib.suppress(NotStock):
+                processors.append((processor, processor.__call__, cls._vet_processor(processor, module)))
+        return {"source": source, "processors": tuple(processors)}
 
     def heads(self, *args: Any, **kwargs: Any) -> Tensor | Quantized | None:
         """All of the call but the output projection, or None if the call is one for the stock code."""
@@ -59,7 +72,11 @@ class ProcessorPatch(Patch):
         return self.has_stock_processor() and self.has_default_backend()
 
     def has_stock_processor(self) -> bool:
-        return type(self.module.processor) in self.processor_classes
+        processor = type(self.module.processor)
+        for known, call, code in self.facts.processors:
+            if processor is known:
+                return processor.__call__ is call and code.is_intact(self.module)
+        return False
 
     def project(self, x: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         attn = self.module
@@ -107,19 +124,26 @@ class ProcessorPatch(Patch):
 class DispatchingPatch(ProcessorPatch):
     """For processors that leave attention to the backend that the user has chosen."""
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        self.backends = sys.modules[self.source.dispatch_attention_fn.__module__]._AttentionBackendRegistry
+    @classmethod
+    def study(cls, module: Any) -> dict[str, Any]:
+        facts = super().study(module)
+        registry = sys.modules[BACKENDS_SOURCE]._AttentionBackendRegistry
+        native = registry._backends["native"]
+        return {
+            **facts,
+            "backends": registry,
+            "native": native if source_of(native) == BACKENDS_SOURCE else None,
+        }
 
     def has_default_backend(self) -> bool:
         processor = self.module.processor
         is_unset = processor._attention_backend is None and processor._parallel_config is None
-        return is_unset and self.backends.get_active_backend()[0] == "native"
+        return is_unset and self.facts.backends.get_active_backend()[1] is self.facts.native
 
     def attend_as_stock(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         processor = self.module.processor
         choices = {"backend": processor._attention_backend, "parallel_config": processor._parallel_config}
-        return self.source.dispatch_attention_fn(query, key, value, attn_mask=mask, **choices)
+        return self.facts.source.dispatch_attention_fn(query, key, value, attn_mask=mask, **choices)
 
 
 def add_attention(

@@ -65,6 +65,7 @@ class ProjectAndGeglu(Patch):
     summary = "GEGLU in the product"
     signatures = ("hidden_states args kwargs",)
     reads = "proj"
+    fp8_layers = "proj"
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor, nn
-from torch.nn import functional
+import torch
+from torch import Tensor
 
 from ..ops.unchecked import attention, gelu
 from . import llama
 from .choice import takes_our_attention
 from .family import Family
-from .forwards import Patch, qualified_name
+from .forwards import Patch
 from .plain import is_plain_tensor, runs_stock
+from .stock_code import NotStock, StockCode, qualified_name
 from .transformers_attention import align_keys, is_causal_call
 
 SOURCE = "transformers.models.falcon.modeling_falcon"
@@ -26,20 +27,22 @@ class Mlp(Patch):
     signatures = ("x",)
     reads = "dense_h_to_4h act dense_4h_to_h"
 
-    def __init__(self, module: Any) -> None:
-        super().__init__(module)
-        self.gelu_class = type(module.act)
+    @classmethod
+    def vet(cls, module: Any) -> list[StockCode]:
+        if qualified_name(type(module.act)) != GELU_CLASS:
+            raise NotStock(f"its activation is {type(module.act).__name__}, not GELU")
+        return super().vet(module)
 
     @classmethod
-    def objection(cls, module: Any) -> str | None:
-        if qualified_name(type(module.act)) != GELU_CLASS:
-            return f"its activation is {type(module.act).__name__}, not GELU"
-        return super().objection(module)
+    def study(cls, module: Any) -> dict[str, Any]:
+        return {"gelu_class": type(module.act)}
 
     def __call__(self, x: Tensor) -> Tensor:
         mlp, act = self.module, self.module.act
         x = mlp.dense_h_to_4h(x)
-        is_stock_gelu = type(act) is self.gelu_class and act.act is functional.gelu and runs_stock(act)
+        is_stock_gelu = (
+            type(act) is self.facts.gelu_class and act.act is torch._C._nn.gelu and runs_stock(act)
+        )
         return mlp.dense_4h_to_h(gelu(x, False) if is_stock_gelu and is_plain_tensor(x) else act(x))
 
 
@@ -60,10 +63,12 @@ class Attention(llama.Attention):
         "layer_idx is_causal training attention_dropout scaling inv_norm_factor"
     )
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
+    fp8_layers = ""
+
+    @classmethod
+    def study(cls, module: Any) -> dict[str, Any]:
         # Releases that have no grouped heads cache a copy of the keys and values for each query head.
-        self.repeats_groups = not hasattr(module, "num_key_value_groups")
+        return {**super().study(module), "repeats_groups": not hasattr(module, "num_key_value_groups")}
 
     def __call__(self, hidden_states: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         if args or hidden_states.dim() != 3 or not self._covers(kwargs):
@@ -81,14 +86,14 @@ class Attention(llama.Attention):
             causal = is_causal_call(attn, q.shape[1], mask)
             attended = attention(q, *align_keys(q, k, v, causal), mask, None, scale, causal, 0, False, 0)[0]
         else:
-            attended = self.sdpa(attn, query, key, value, mask, scaling=scale)[0]
+            attended = self.facts.sdpa(attn, query, key, value, mask, scaling=scale)[0]
         return attn.dense(attended.flatten(2)), None
 
     def takes_quantized(self, x: Tensor) -> bool:
         return False
 
     def _covers(self, inputs: dict[str, Any]) -> bool:
-        attn, functions = self.module, getattr(self.source, "ALL_ATTENTION_FUNCTIONS", None)
+        attn, functions = self.module, getattr(self.facts.source, "ALL_ATTENTION_FUNCTIONS", None)
         return (
             all(name in KNOWN_INPUTS for name in inputs)
             and inputs.get("position_embeddings") is not None
@@ -96,7 +101,7 @@ class Attention(llama.Attention):
             and not (attn.config.alibi or inputs.get("output_attentions"))
             and not (attn.training and attn.config.attention_dropout)
             and attn.config._attn_implementation == "sdpa"
-            and (functions is None or functions["sdpa"] is self.sdpa)
+            and (functions is None or functions["sdpa"] is self.facts.sdpa)
         )
 
     def _split(self, fused: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -106,7 +111,7 @@ class Attention(llama.Attention):
         groups = attn.num_kv_heads if is_grouped or attn.multi_query else attn.num_heads
         size = attn.num_heads // groups
         query, key, value = fused.view(*fused.shape[:2], groups, -1, attn.head_dim).split((size, 1, 1), dim=3)
-        if is_grouped and self.repeats_groups:
+        if is_grouped and self.facts.repeats_groups:
             key, value = key.expand_as(query), value.expand_as(query)
         return query.flatten(2, 3), key.flatten(2, 3), value.flatten(2, 3)
 

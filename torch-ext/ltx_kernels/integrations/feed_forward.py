@@ -17,22 +17,23 @@ from .hidden import Hidden, Modulation, add_projection
 from .plain import bare_patch, is_idle_dropout, is_plain_linear, is_plain_tensor, needs_gradients
 
 
+def _activation(module: Any) -> int:
+    return GELU_TANH if module.approximate == "tanh" else GELU
+
+
 class ProjectAndGelu(Patch):
     summary = "GELU in the product"
     signatures = ("hidden_states",)
     reads = "proj"
-
-    @property
-    def activation(self) -> int:
-        return GELU_TANH if self.module.approximate == "tanh" else GELU
+    fp8_layers = "proj"
 
     def __call__(self, hidden_states: Tensor) -> Tensor:
         module, x = self.module, hidden_states
         proj, tanh = module.proj, module.approximate == "tanh"
         if self.fp8 and takes_fp8(x, proj):
-            return fp8.project(proj, Quantized.of(x), self.activation)
+            return fp8.project(proj, Quantized.of(x), _activation(module))
         if takes_our_product(x, proj):
-            return linear(x, proj.weight, proj.bias, self.activation, None, None, None, 0)
+            return linear(x, proj.weight, proj.bias, _activation(module), None, None, None, 0)
         # cuBLASLt's epilogue is the tanh form; the op has no gradient, and on the CPU it is the erf form.
         if (
             tanh
@@ -53,6 +54,7 @@ class FeedForward(Patch):
     summary = "gate + residual in the product"
     signatures = ("hidden_states args kwargs",)
     reads = "net"
+    fp8_layers = "net.2"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.stock(*args, **kwargs)
@@ -73,7 +75,7 @@ class FeedForward(Patch):
         """`residual + gate * ff(x)`."""
         *layers, last = self.module.net
         if isinstance(x, Quantized) or self.takes_quantized(x):
-            x = fp8.project_to_fp8(layers[0].proj, Quantized.of(x), layers[0].forward.activation)
+            x = fp8.project_to_fp8(layers[0].proj, Quantized.of(x), _activation(layers[0]))
         else:
             for layer in layers:
                 x = layer(x)

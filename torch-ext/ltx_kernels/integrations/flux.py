@@ -91,7 +91,10 @@ class Attention(DispatchingPatch):
         if are_alike(query, key):
             return [*rope_qk(query, key, *tables, True), value]
         rotary = [table[0, :, 0] for table in tables]
-        return [*(self.source.apply_rotary_emb(each, rotary, sequence_dim=1) for each in (query, key)), value]
+        return [
+            *(self.facts.source.apply_rotary_emb(each, rotary, sequence_dim=1) for each in (query, key)),
+            value,
+        ]
 
 
 def _covers(rotary: tuple[Tensor, Tensor] | None, x: Tensor, shape: tuple[int, int]) -> bool:
@@ -168,6 +171,7 @@ class SingleBlock(Patch):
     summary = "GELU in the product, no concatenation of the branches"
     signatures = DoubleBlock.signatures
     reads = "norm attn proj_mlp act_mlp proj_out"
+    fp8_layers = "proj_mlp proj_out"
 
     def __call__(
         self,

@@ -1,97 +1,52 @@
-"""A patch is a callable that stands where a module's own `forward` stood, beneath any hooks."""
+"""A patch runs in place of a module's own `forward`, beneath its class's decorators and beneath any hooks."""
 
 from __future__ import annotations
 
-import copy
-import functools
-import inspect
-import sys
-import weakref
-from collections.abc import Callable, Iterator
-from types import FunctionType, MethodType
+from collections.abc import Iterator
+from types import MethodType, SimpleNamespace
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
+from torch.utils._device import DeviceContext
 
-# Stock code names `to` or `float` as a tensor's methods. accelerate's `device_map` sets `to` on the model.
-_MODULE_METHODS = frozenset(name for name in vars(nn.Module) if not name.startswith("_"))
+from ..ops import paths
+from ..ops.registration import is_transformed
+from .diversion import MARK, Mark, can_divert, divert, is_dispatcher
+from .hub_layers import is_hub_forward
+from .stock_code import NotStock, StockCode, defining_class, mirrored, source_of
 
-
-def defining_class(module: nn.Module) -> type:
-    """The class whose `forward` the module runs. FSDP and parametrizations subclass it."""
-    return next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
-
-
-def qualified_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
-
-
-def is_written_beside(function: Callable[..., Any], owner: type) -> bool:
-    """Not put there by another library. `functools.wraps` copies `__module__`, but not the globals."""
-    return getattr(function, "__globals__", {}).get("__name__") == owner.__module__
-
-
-def _is_foreign(function: object, owner: type) -> bool:
-    """Whether it, or a decorator around it, comes from outside `owner`'s library and what that builds on."""
-    native = {owner.__module__.partition(".")[0], "torch", "kernels", *sys.stdlib_module_names}
-    while function is not None:
-        if isinstance(function, functools.partial):
-            return True
-        if isinstance(function, FunctionType):
-            library = function.__globals__.get("__name__", "").partition(".")[0]
-            if library not in native:
-                return True
-        function = getattr(function, "__wrapped__", None)
-    return False
-
-
-def _replaced_helper(function: Any, owner: type, module: nn.Module) -> str | None:
-    """A global or a method that stock code runs and a patch may skip, if it is not the stock one."""
-    for name in ("__call__", *function.__code__.co_names):
-        method = None if name in _MODULE_METHODS else getattr(type(module), name, None)
-        helpers = filter(callable, (method, function.__globals__.get(name)))
-        if any(_is_foreign(helper, owner) for helper in helpers):
-            return name
-    return None
-
-
-def code_objection(
-    function: Callable[..., Any], owner: type, module: nn.Module, signatures: tuple[str, ...], reads: str
-) -> str | None:
-    """Why `function`, a method of `owner` that works on `module`, is not the code that a patch mirrors."""
-    original = inspect.unwrap(function)
-    if not is_written_beside(original, owner) or _is_foreign(function, owner):
-        return "its class has been modified"
-    parameters = list(inspect.signature(original).parameters)[1:]
-    if parameters not in [signature.split() for signature in signatures]:
-        return f"unknown signature ({', '.join(parameters)})"
-    if replaced := _replaced_helper(original, owner, module):
-        return f"{replaced} has been replaced"
-    state = {*vars(module), *module._modules, *module._parameters, *module._buffers}
-    unknown = state.intersection(original.__code__.co_names).difference(reads.split(), _MODULE_METHODS)
-    return f"it uses {', '.join(sorted(unknown))}, unknown to the patch" if unknown else None
-
-
-_ALIVE: weakref.WeakSet[Patch] = weakref.WeakSet()
+# A parent's patch calls its child by the current names and does the Hub function's work, so it may skip
+# these. The decoding loop, which skips whole layers, asks for itself whether they are checkpointed.
+IDLE_DECORATORS = (
+    "transformers.utils.deprecation",
+    "transformers.modeling_layers",
+    "kernels._internals.layer.layer",
+)
 
 
 class Patch:
-    """Subclasses define `__call__`, which gives the module's own result for any arguments."""
+    """One call of a module. Subclasses define `__call__`, which gives its own result for any arguments."""
 
     summary: ClassVar[str]  # for the report
     signatures: ClassVar[tuple[str, ...]]  # the stock parameter lists that the patch mirrors
     reads: ClassVar[str]  # the module's attributes that stock code may use
     path: ClassVar[str | None] = None  # the optional path, in ops/paths.py, that its kernels belong to
-    fp8 = False  # set by the latest `patch` call
+    fp8_layers: ClassVar[str] = ""  # the children that it runs in FP8 if asked to
+    is_model: ClassVar[bool] = False
 
-    def __init__(self, module: Any) -> None:
-        self.module = module
-        _ALIVE.add(self)
+    def __init__(self, module: Any, mark: PatchMark) -> None:
+        self.module, self.mark, self.facts, self.fp8 = module, mark, mark.facts, mark.fp8
 
     @classmethod
-    def objection(cls, module: nn.Module) -> str | None:
-        """Why this module must stay as it is."""
-        return code_objection(type(module).forward, defining_class(module), module, cls.signatures, cls.reads)
+    def vet(cls, module: Any) -> list[StockCode]:
+        """The code whose work the patch does. Raises `NotStock` if the module must stay as it is."""
+        return [mirrored(defining_class(module), "forward", module, cls.signatures, cls.reads)]
+
+    @classmethod
+    def study(cls, module: Any) -> dict[str, Any]:
+        """`facts`: what is too slow to find out at every call. They hold neither modules nor tensors."""
+        return {}
 
     def takes_quantized(self, x: Tensor) -> bool:
         """Whether the kernel that makes the patch's input, a tensor like x, may write it in FP8."""
@@ -101,79 +56,109 @@ class Patch:
         """Whether a call runs none of the user's code, unless a child does."""
         return True
 
-    def release(self) -> None:
-        """Frees what the patch holds, without waiting for the collector."""
-
     def stock(self, *args: Any, **kwargs: Any) -> Any:
-        return type(self.module).forward(self.module, *args, **kwargs)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Patch:
-        # The module's copy may still be empty, so __init__ cannot look at it.
-        twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(vars(self), module=copy.deepcopy(self.module, memo))
-        _ALIVE.add(twin)
-        return twin
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled model is the stock model: it must open where this build does not exist."""
-        return getattr, (self.module, "forward")
+        return self.mark.stock(self.module, *args, **kwargs)
 
 
-class _Retired(Patch):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.stock(*args, **kwargs)
+def is_intercepted() -> bool:
+    """Whether someone waits for the stock code's own calls of PyTorch: a function mode, or `torch.func`."""
+    for level in range(torch._C._len_torch_function_stack()):
+        if type(torch._C._get_function_stack_at(level)) is not DeviceContext:
+            return True
+    return is_transformed()
 
 
-def is_stock_forward(module: nn.Module, forward: object) -> bool:
-    return (
-        isinstance(forward, MethodType)
-        and forward.__func__ is type(module).forward
-        and forward.__self__ is module
+class PatchMark(Mark):
+    def __init__(self, kind: type[Patch], module: nn.Module, codes: list[StockCode], fp8: bool) -> None:
+        owner: Any = defining_class(module)
+        super().__init__(divert(owner, "forward", is_model=kind.is_model))
+        self.kind: Any = kind
+        self.codes, self.fp8, self.facts = tuple(codes), fp8, SimpleNamespace(**kind.study(module))
+        self.entry = owner.forward if _has_only_idle_decorators(owner.forward) else None
+
+    def is_intact(self, module: nn.Module) -> bool:
+        for code in self.codes:  # noqa: SIM110, a generator would take as long as the checks
+            if not code.is_intact(module):
+                return False
+        return True
+
+    def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_intercepted() or not self.is_intact(module) or paths.is_ruled_out(module):
+            return self.stock(module, *args, **kwargs)
+        return self.kind(module, self)(*args, **kwargs)
+
+
+def _has_only_idle_decorators(function: Any) -> bool:
+    while not is_dispatcher(function) and hasattr(function, "__wrapped__"):
+        if source_of(function) not in IDLE_DECORATORS:
+            return False
+        function = function.__wrapped__
+    return True
+
+
+def mark_of(module: nn.Module) -> PatchMark | None:
+    mark = module.__dict__.get(MARK)
+    return mark if isinstance(mark, PatchMark) else None
+
+
+def is_class_forward(module: nn.Module, forward: object) -> bool:
+    """With its decorators or without: accelerate's `unwrap_model` strips them."""
+    if not isinstance(forward, MethodType) or forward.__self__ is not module:
+        return False
+    function: Any = type(module).forward
+    while function is not None and function is not forward.__func__:
+        function = function.stock if is_dispatcher(function) else getattr(function, "__wrapped__", None)
+    return function is not None
+
+
+def runs_class_forward(module: nn.Module) -> bool:
+    if "forward" not in module.__dict__:
+        return True
+    forward = module.forward
+    if isinstance(forward, MethodType) and forward.__func__ is type(module).forward:
+        return forward.__self__ is module
+    return not torch.compiler.is_compiling() and is_class_forward(module, forward)
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether `module.forward` computes what its class's does."""
+    return runs_class_forward(module) or (
+        not torch.compiler.is_compiling() and is_hub_forward(module, module.forward)
     )
 
 
-def places(module: nn.Module) -> Iterator[tuple[object, str, object]]:
+def places(module: nn.Module) -> Iterator[tuple[object, str, Any]]:
     """(holder, attribute, value) wherever accelerate or diffusers may keep the innermost forward."""
     yield module, "forward", module.forward
     yield module, "_old_forward", vars(module).get("_old_forward")
+    yield module, "_original_forward", vars(module).get("_original_forward")
     for link in getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()):
         yield link, "forward", link.forward
         yield link, "original_forward", link.original_forward
 
 
-def is_patched(module: nn.Module) -> bool:
-    return any(isinstance(value, Patch) and not isinstance(value, _Retired) for _, _, value in places(module))
+def vet(kind: type[Patch], module: nn.Module) -> list[StockCode]:
+    codes = kind.vet(module)
+    forwards = [value for _, _, value in places(module)]
+    is_found = any(is_class_forward(module, each) or is_hub_forward(module, each) for each in forwards)
+    if not is_found or not can_divert(defining_class(module), "forward"):
+        raise NotStock("an unfamiliar wrapper holds its forward")
+    return codes
 
 
-def patches_of(modules: list[nn.Module]) -> list[Patch]:
-    """Those too that a wrapper added after the patch holds, out of our reach."""
-    identities = {id(module) for module in modules}
-    return [patch for patch in list(_ALIVE) if id(patch.module) in identities]
+def _rebind(module: nn.Module, old: object, new: Any) -> None:
+    """A hook that came first holds the function that the class had then."""
+    for holder, name, value in places(module):
+        if name in vars(holder) and isinstance(value, MethodType) and value.__func__ is old:
+            setattr(holder, name, MethodType(new, value.__self__))
 
 
-def stock_places(module: nn.Module) -> list[tuple[object, str]]:
-    """Where a patch would go. Empty if an unfamiliar wrapper holds the module's forward."""
-    return [(holder, name) for holder, name, value in places(module) if is_stock_forward(module, value)]
-
-
-def install(patch: Patch) -> None:
-    for holder, name in stock_places(patch.module):
-        setattr(holder, name, patch)
-
-
-def reset(module: nn.Module, holder: object, name: str) -> None:
-    """Puts the module's own forward in one of its places."""
-    if holder is module and name == "forward":
-        del module.forward
-    else:
-        setattr(holder, name, MethodType(type(module).forward, module))
-
-
-def remove(modules: list[nn.Module]) -> None:
-    for module in modules:
-        for holder, name, value in places(module):
-            if isinstance(value, Patch):
-                reset(module, holder, name)
-    for patch in patches_of(modules):
-        patch.release()
-        patch.__class__ = _Retired
+def set_mark(module: nn.Module, mark: Mark | None) -> None:
+    """Patches the module, or with None unpatches it."""
+    old = vars(module).pop(MARK, None)
+    if old is not None:
+        old.release(module)
+        _rebind(module, old.diversion.dispatcher, old.stock)
+    if mark is not None:
+        vars(module)[MARK] = mark
+        _rebind(module, mark.stock, mark.diversion.dispatcher)

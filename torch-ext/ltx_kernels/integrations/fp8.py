@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..ops.fp8 import attention_fp8, linear_fp8, linear_glu_fp8, linear_qkv_fp8, linear_to_fp8
-from .fp8_weights import fp8_weight
+from .fp8_lookahead import fp8_weight
 
 
 @dataclass(eq=False)  # torch.compile 2.10 cannot trace the properties of a NamedTuple

@@ -15,8 +15,9 @@ from ..ops.unchecked import add_rmsnorm, attention, linear_glu, norm_rope_qk, ro
 from ..reference.linear import SILU
 from . import fp8
 from .choice import keeps_torch_product, takes_fp8, takes_our_attention, takes_our_product
+from .diversion import original
 from .family import Family
-from .forwards import Patch, defining_class, qualified_name
+from .forwards import Patch
 from .fp8 import Quantized
 from .norms import TransformersRMSNorm, fusable_qk_norms, fusable_rmsnorm
 from .plain import (
@@ -30,6 +31,7 @@ from .plain import (
 )
 from .products import call_or_quantize, project_onto, project_qkv, quantized_for
 from .promotion import promote
+from .stock_code import NotStock, StockCode, defining_class, is_foreign, qualified_name, vetted
 from .transformers_attention import align_keys, is_causal_call
 
 # transformers renamed the argument between 5.17 and 5.27.
@@ -48,26 +50,28 @@ def _project_onto(residual: Tensor, layer: nn.Module, x: Tensor | Quantized, fp8
 
 
 class _TakesCache(Patch):
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        parameters = inspect.signature(inspect.unwrap(type(module).forward)).parameters
-        self.cache_name, self.other_cache_name = CACHE_NAMES if "cache" in parameters else CACHE_NAMES[::-1]
+    @classmethod
+    def study(cls, module: Any) -> dict[str, Any]:
+        parameters = inspect.signature(original(type(module).forward)).parameters
+        own, other = CACHE_NAMES if "cache" in parameters else CACHE_NAMES[::-1]
+        return {"cache_name": own, "other_cache_name": other}
 
 
 class Mlp(Patch):
     summary = "SwiGLU"
     signatures = ("x",)
     reads = "gate_proj up_proj down_proj act_fn"
-
-    def __init__(self, module: Any) -> None:
-        super().__init__(module)
-        self.silu_class = type(module.act_fn)
+    fp8_layers = "gate_proj up_proj down_proj"
 
     @classmethod
-    def objection(cls, module: Any) -> str | None:
+    def vet(cls, module: Any) -> list[StockCode]:
         if qualified_name(type(module.act_fn)) not in SILU_CLASSES:
-            return f"its activation is {type(module.act_fn).__name__}, not SiLU"
-        return super().objection(module)
+            raise NotStock(f"its activation is {type(module.act_fn).__name__}, not SiLU")
+        return super().vet(module)
+
+    @classmethod
+    def study(cls, module: Any) -> dict[str, Any]:
+        return {"silu_class": type(module.act_fn)}
 
     def __call__(self, x: Tensor) -> Tensor:
         return call_or_quantize(self.module.down_proj, self._gated(x), self.fp8)
@@ -95,7 +99,7 @@ class Mlp(Patch):
         return residual + call_or_quantize(down, gated, self.fp8)
 
     def _has_stock_silu(self) -> bool:
-        return type(self.module.act_fn) is self.silu_class and runs_stock(self.module.act_fn)
+        return type(self.module.act_fn) is self.facts.silu_class and runs_stock(self.module.act_fn)
 
     def _gated(self, x: Tensor | Quantized) -> Tensor:
         mlp = self.module
@@ -117,13 +121,24 @@ class Attention(_TakesCache):
         f"hidden_states position_embeddings attention_mask {name} kwargs" for name in CACHE_NAMES
     )
     reads = "q_proj k_proj v_proj o_proj head_dim layer_idx config training attention_dropout scaling"
+    fp8_layers = "q_proj k_proj v_proj o_proj"
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        self.source: Any = sys.modules[defining_class(module).__module__]
-        self.sdpa = sys.modules[SDPA_SOURCE].sdpa_attention_forward
-        # Newer releases hand the call's extra arguments to the cache, by a keyword of this name.
-        self.cache_takes_kwargs = ("kwargs",) in inspect.unwrap(type(module).forward).__code__.co_consts
+    @classmethod
+    def vet(cls, module: Any) -> list[StockCode]:
+        sdpa = sys.modules[SDPA_SOURCE].sdpa_attention_forward
+        if is_foreign(sdpa, "sdpa_attention_forward", SDPA_SOURCE):
+            raise NotStock("sdpa_attention_forward has been replaced")
+        return [*super().vet(module), vetted(sdpa)]
+
+    @classmethod
+    def study(cls, module: Any) -> dict[str, Any]:
+        return {
+            **super().study(module),
+            "source": sys.modules[defining_class(module).__module__],
+            "sdpa": sys.modules[SDPA_SOURCE].sdpa_attention_forward,
+            # Newer releases hand the call's extra arguments to the cache, by a keyword of this name.
+            "cache_takes_kwargs": ("kwargs",) in original(type(module).forward).__code__.co_consts,
+        }
 
     def __call__(
         self,
@@ -133,7 +148,7 @@ class Attention(_TakesCache):
         *args: Any,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        if args or self.other_cache_name in kwargs or len(hidden_states.shape) != 3:
+        if args or self.facts.other_cache_name in kwargs or len(hidden_states.shape) != 3:
             return self.stock(hidden_states, position_embeddings, attention_mask, *args, **kwargs)
         attended, weights = self.heads(hidden_states, position_embeddings, attention_mask, **kwargs)
         return call_or_quantize(self.module.o_proj, attended, self.fp8), weights
@@ -147,14 +162,14 @@ class Attention(_TakesCache):
     ) -> tuple[Tensor | Quantized, Tensor | None]:
         """All but the output projection."""
         attn = self.module
-        cache = kwargs.pop(self.cache_name, None)
+        cache = kwargs.pop(self.facts.cache_name, None)
         heads = (*hidden_states.shape[:2], -1, attn.head_dim)
 
         query, key, value = project_qkv(attn.q_proj, attn.k_proj, attn.v_proj, hidden_states, self.fp8)
         query, key = self.rotate(query.view(heads), key.view(heads), *position_embeddings)
         value = value.view(heads).transpose(1, 2)
         if cache is not None:
-            extras = {"kwargs": kwargs} if self.cache_takes_kwargs else {}
+            extras = {"kwargs": kwargs} if self.facts.cache_takes_kwargs else {}
             key, value = cache.update(key, value, attn.layer_idx, **extras)
 
         attended, weights = self._attend(query, key, value, attention_mask, kwargs)
@@ -171,14 +186,14 @@ class Attention(_TakesCache):
     ) -> tuple[Tensor | Quantized, Tensor | None]:
         """Our kernel stands in for sdpa alone: any other implementation is the user's choice."""
         attn = self.module
-        attend = self.source.ALL_ATTENTION_FUNCTIONS.get_interface(
-            attn.config._attn_implementation, self.source.eager_attention_forward
+        attend = self.facts.source.ALL_ATTENTION_FUNCTIONS.get_interface(
+            attn.config._attn_implementation, self.facts.source.eager_attention_forward
         )
         dropout = attn.attention_dropout if attn.training else 0.0
         is_usual = all(
             name in BYSTANDERS or extra is None or extra is False for name, extra in extras.items()
         )
-        if attend is self.sdpa and is_usual and not dropout:
+        if attend is self.facts.sdpa and is_usual and not dropout:
             q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
             if takes_our_attention(q, k, v, mask):
                 causal = is_causal_call(attn, q.shape[1], mask, extras.get("is_causal"))
@@ -196,7 +211,9 @@ class Attention(_TakesCache):
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """From `[B, S, H, D]` to the `[B, H, S, D]` of caches and attention functions."""
         if not _can_rotate(query, key, cos, sin):
-            return self.source.apply_rotary_pos_emb(query.transpose(1, 2), key.transpose(1, 2), cos, sin)
+            return self.facts.source.apply_rotary_pos_emb(
+                query.transpose(1, 2), key.transpose(1, 2), cos, sin
+            )
         dtype = torch.promote_types(query.dtype, cos.dtype)  # fp32 under autocast
         query, key = rope_qk(query.to(dtype), key.to(dtype), cos[:, :, None], sin[:, :, None], False)
         return query.transpose(1, 2), key.transpose(1, 2)
@@ -249,13 +266,13 @@ class DecoderLayer(_TakesCache):
     reads = "input_layernorm self_attn post_attention_layernorm mlp"
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or self.other_cache_name in kwargs:
+        if args or self.facts.other_cache_name in kwargs:
             return self.stock(hidden_states, *args, **kwargs)
         layer = self.module
         defaults = {
             "attention_mask": None,
             "position_ids": None,
-            self.cache_name: None,
+            self.facts.cache_name: None,
             "use_cache": False,
             "position_embeddings": None,
         }
@@ -291,7 +308,8 @@ class DecoderLayer(_TakesCache):
             norm = fusable_rmsnorm(module, x)
             if norm is not None:
                 return Quantized(x.dtype, *rmsnorm_fp8(x, norm.weight, norm.eps))
-        return module(x)
+        patch = bare_patch(module, TransformersRMSNorm)  # also if a Hub layer has taken its forward
+        return module(x) if patch is None else patch(x)
 
     def _add_mlp(self, total: Tensor, x: Tensor | Quantized) -> Tensor:
         """Nothing else has seen `total`."""

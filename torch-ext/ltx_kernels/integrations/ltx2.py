@@ -109,8 +109,8 @@ class Attention(DispatchingPatch):
         if tables is not None:
             return rope(x.view(*x.shape[:2], tables[0].shape[2], -1), *tables, interleaved)
         if interleaved:
-            return self.source.apply_interleaved_rotary_emb(x, rotary)
-        return self.source.apply_split_rotary_emb(x, rotary)
+            return self.facts.source.apply_interleaved_rotary_emb(x, rotary)
+        return self.facts.source.apply_split_rotary_emb(x, rotary)
 
     def _tables(self, x: Tensor, rotary: Any) -> tuple[Tensor, ...] | None:
         """As the rotary ops take them, if they can."""

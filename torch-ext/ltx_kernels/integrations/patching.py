@@ -1,11 +1,10 @@
-"""Finds the modules of a pipeline or model that have a patch, and applies all of them or none."""
+"""Patches the supported modules of a pipeline or model: all of them, or none."""
 
 from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -13,67 +12,21 @@ from torch import nn
 from ..ops.norms import rmsnorm
 from ..ops.paths import choices, takes, undone_on_error
 from ..probing.result import Selftest, choose_from, describe_switches
-from . import choice, forwards, fp8_weights, generation, hub_layers, replicas
-from .families import FAMILIES, SUPPORTED
-from .family import Family
-from .forwards import Patch
-from .report import Entry, Generation, Report
-
-
-class _Found(NamedTuple):
-    name: str
-    module: nn.Module
-    kind: type[Patch] | None  # None for a look-alike
-
-    def entry(self, detail: str) -> Entry:
-        return Entry(self.name, type(self.module).__name__, detail)
-
-
-def _roots(target: object) -> dict[str, nn.Module]:
-    if isinstance(target, nn.Module):
-        return {"": target}
-    components = getattr(target, "components", None)  # a diffusers pipeline
-    if not isinstance(components, Mapping):
-        components = {"model": getattr(target, "model", None)}  # a transformers pipeline
-    roots = {name: part for name, part in components.items() if isinstance(part, nn.Module)}
-    if not roots:
-        raise TypeError(
-            f"target must be a torch.nn.Module or a pipeline that holds one, got {type(target).__name__}"
-        )
-    return roots
-
-
-def _walk(name: str, module: nn.Module, family: Family | None, seen: set[int]) -> Iterator[_Found]:
-    if id(module) in seen:
-        return
-    seen.add(id(module))
-    class_name = forwards.qualified_name(forwards.defining_class(module))
-    family = next((each for each in FAMILIES if class_name in each.own), family)
-    kind = None if family is None else family.own.get(class_name) or family.borrowed.get(class_name)
-    if kind is not None or "RMSNorm" in type(module).__name__:
-        yield _Found(name, module, kind)
-    for child_name, child in module.named_children():
-        yield from _walk(f"{name}.{child_name}" if name else child_name, child, family, seen)
-
-
-def _find(target: object) -> list[_Found]:
-    seen: set[int] = set()
-    return [found for name, root in _roots(target).items() for found in _walk(name, root, None, seen)]
-
-
-def _objection(kind: type[Patch], module: nn.Module) -> str | None:
-    if forwards.is_patched(module):
-        return None
-    if not forwards.stock_places(module) and not hub_layers.holds_forward(module):
-        return "an unfamiliar wrapper holds its forward"
-    return kind.objection(module)
+from . import choice, forwards, generation, plain
+from .diversion import MARK, restore_unused
+from .families import SUPPORTED
+from .forwards import Patch, PatchMark
+from .fp8_coverage import fp8_shortfall
+from .report import Entry, Generation, Report, describe
+from .stock_code import NotStock, StockCode
+from .targets import Found, find, main_models, roots_of
 
 
 def _is_off(kind: type[Patch], gpus: list[torch.device]) -> bool:
     return kind.path is not None and not all(takes(kind.path, gpu) for gpu in gpus)
 
 
-def _gpus(found: list[_Found]) -> list[torch.device]:
+def _gpus(found: list[Found]) -> list[torch.device]:
     devices = {parameter.device for each in found if each.kind for parameter in each.module.parameters()}
     return sorted((device for device in devices if device.type == "cuda"), key=str)
 
@@ -92,16 +45,6 @@ def _kernel_failure(device: torch.device) -> str | None:
     return None
 
 
-def _fp8_objection(found: list[_Found], gpus: list[torch.device]) -> str | None:
-    modules = [each.module for each in found if each.kind and each.kind.path is None]
-    layers = [layer for module in modules for layer in module.modules() if type(layer) is nn.Linear]
-    # A quantised weight gives the dtype that it stands for.
-    weights = [layer.weight for layer in layers if type(layer.weight) in (torch.Tensor, nn.Parameter)]
-    if not any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights):
-        return "it needs linear layers in float16 or bfloat16, in a family whose products are ours"
-    return next(filter(None, map(choice.fp8_objection, gpus or _tested(gpus))), None)
-
-
 def _note(gpus: list[torch.device], anything_patched: bool) -> str:
     if not anything_patched:
         return "The stock code runs."
@@ -111,40 +54,28 @@ def _note(gpus: list[torch.device], anything_patched: bool) -> str:
 
 
 def _install(
-    target: object, found: list[_Found], patches: list[Patch], models: dict[str, nn.Module], fp8: bool
+    roots: Mapping[str, nn.Module],
+    found: list[Found],
+    codes: Mapping[str, list[StockCode]],
+    in_fp8: list[str],
 ) -> tuple[Generation, ...]:
     """If it fails, the target is as it was, with what an earlier `patch` did."""
-    new_modules = [new.module for new in patches]
-    new_models = [model for model in models.values() if not generation.is_installed(model)]
-    was_fp8 = {each: each.fp8 for each in forwards.patches_of([each.module for each in found])}
-    progress_bar = vars(target).get("progress_bar")
-    patched = new_modules + [each.module for each in found if forwards.is_patched(each.module)]
-    kernelized = hub_layers.in_the_way(patched)
+    models = generation.language_models(roots) if codes else {}
+    before = [(each, vars(each).get(MARK)) for each in (*(each.module for each in found), *models.values())]
     try:
-        hub_layers.set_aside(kernelized)
-        for new in patches:
-            forwards.install(new)
-        outlooks = tuple(generation.install(name, model) for name, model in models.items())
-        replicas.install(new_modules + new_models)
-        for each in was_fp8:
-            each.fp8 = fp8
-        (fp8_weights.keep_while_denoising if fp8 else fp8_weights.stop_keeping)(target)
+        for each in found:
+            if each.kind and each.name in codes:
+                forwards.set_mark(
+                    each.module, PatchMark(each.kind, each.module, codes[each.name], each.root in in_fp8)
+                )
+            else:  # the report says that it is skipped
+                forwards.set_mark(each.module, None)
+        return tuple(generation.install(name, model) for name, model in models.items())
     except BaseException:
-        for each, setting in was_fp8.items():
-            each.fp8 = setting
-        fp8_weights.stop_keeping(target)
-        if progress_bar is not None:
-            vars(target)["progress_bar"] = progress_bar
-        _remove(new_modules + new_models + kernelized)
+        for module, mark in before:
+            forwards.set_mark(module, mark)
+        restore_unused()
         raise
-    return outlooks
-
-
-def _remove(modules: list[nn.Module]) -> None:
-    generation.remove(modules)
-    forwards.remove(modules)
-    hub_layers.put_back(modules)
-    replicas.remove(modules)
 
 
 def patch(
@@ -152,73 +83,115 @@ def patch(
 ) -> Report:
     """Makes a pipeline or a model run our kernels, in place, and returns a report to print.
 
-    With `fp8`, large products run in e4m3, which is less accurate; the latest call decides. With `strict`,
-    it raises and changes nothing if there is nothing to patch, or a supported module or FP8 would be
-    skipped. With `paths=selftest()`, that GPU takes the optional paths that passed and won, from now on and
-    for every model in the process.
+    With `fp8`, the main models' large products run in e4m3, which is less accurate; the latest call decides.
+    With `strict`, it raises and changes nothing if a main model would get less than was asked for, or a
+    supported module would be skipped. With `paths=selftest()`, that GPU takes the optional paths that passed
+    and won, from now on and for every model in the process.
     """
     if not isinstance(fp8, bool):
         raise TypeError(f"fp8 must be True or False, got {type(fp8).__name__}")
-    found = _find(target)
+    roots = roots_of(target)
+    found = find(roots)
     gpus = _gpus(found)
     with undone_on_error():
         if paths is not None:
             choose_from(paths, gpus)
-        return _patch(target, found, gpus, fp8, strict)
+        plain.vet_children(module for root in roots.values() for module in root.modules())
+        plan = _Plan(roots, found, gpus, fp8)
+        plan.complain(type(target).__name__, strict)
+        return dataclasses.replace(plan.report, generation=_install(roots, found, plan.codes, plan.in_fp8))
 
 
-def _patch(target: object, found: list[_Found], gpus: list[torch.device], fp8: bool, strict: bool) -> Report:
-    failed_test = next(filter(None, map(choice.failure, _tested(gpus))), None)
-    failure = failed_test or next(filter(None, map(_kernel_failure, gpus)), None)
-    patches: list[Patch] = []
-    patched: list[Entry] = []
-    refused: list[Entry] = []
-    passed_over: list[Entry] = []  # `strict` does not mind these
-    for each in found:
-        if each.kind is None:
-            passed_over.append(each.entry("no patch for it here"))
-        elif _is_off(each.kind, gpus):
-            passed_over.append(each.entry("off on this GPU, unless it wins in paths=selftest()"))
-        elif objection := failure or _objection(each.kind, each.module):
-            # Whether an optional path is on depends on the card and the release; `strict` must not.
-            (passed_over if each.kind.path else refused).append(each.entry(objection))
-        else:
-            patched.append(each.entry(each.kind.summary))
-            if not forwards.is_patched(each.module):
-                patches.append(each.kind(each.module))
+class _Plan:
+    """What `patch` is about to do, and where that is less than was asked for."""
 
-    note = _note(gpus, bool(patched))
-    for gpu in _tested(gpus):
-        note += f"\nOn {gpu}, selftest() switched {describe_switches(choices()[gpu])}."
-    no_fp8 = _fp8_objection(found, gpus) if fp8 and patched else None
-    fp8 = fp8 and bool(patched) and no_fp8 is None
-    if no_fp8:
-        note += f"\nFP8 is skipped: {no_fp8}."
-    elif fp8:
-        note += "\nLarge products run in FP8."
-    report = Report("cuda" if gpus else "cpu", note, tuple(patched), (*refused, *passed_over))
-    if not patched:
-        message = f"nothing to patch in {type(target).__name__}; ltx-kernels supports {SUPPORTED}\n{report}"
-        if strict:
-            raise ValueError(f"target: {message}")
-        warnings.warn(message, stacklevel=3)
-    elif strict and refused:
-        raise ValueError(
-            f"target: {refused[0].name or refused[0].kind} cannot be patched: {refused[0].detail}"
+    def __init__(
+        self, roots: Mapping[str, nn.Module], found: list[Found], gpus: list[torch.device], fp8: bool
+    ) -> None:
+        self.codes: dict[str, list[StockCode]] = {}  # by the name of each module to patch
+        self._refused: list[Entry] = []
+        self._passed_over: list[Entry] = []  # `strict` does not mind these
+        self._judge(found, gpus)
+        patched = [each for each in found if each.name in self.codes]
+
+        main = main_models(roots, found)
+        no_card = next(filter(None, map(choice.fp8_objection, gpus or _tested(gpus))), None) if fp8 else None
+        # Also where nothing can run in FP8 now: adapters and hooks may go, and every call checks anew.
+        self.in_fp8 = main if fp8 and not no_card else []
+        self._uncovered: list[Entry] = []
+        self._short_of_fp8: list[str] = []
+        models = tuple(
+            self._main_model(
+                Entry(name, type(roots[name]).__name__, ""),
+                [each for each in patched if each.root == name],
+                fp8,
+                no_card,
+            )
+            for name in main
         )
-    elif no_fp8 and strict:
-        raise ValueError(f"fp8 cannot be used: {no_fp8}")
-    elif no_fp8:
-        warnings.warn(f"FP8 is skipped: {no_fp8}", stacklevel=3)
+        note = _note(gpus, bool(patched))
+        for gpu in _tested(gpus):
+            note += f"\nOn {gpu}, selftest() switched {describe_switches(choices()[gpu])}."
+        note += "".join(f"\nFP8 is skipped: {reason}." for reason in self._short_of_fp8)
+        if patched and self.in_fp8 and not self._short_of_fp8 and not self._uncovered:
+            note += "\nLarge products run in FP8."
+        entries = tuple(each.entry(each.kind.summary) for each in patched if each.kind)
+        self.report = Report(
+            "cuda" if gpus else "cpu", note, entries, (*self._refused, *self._passed_over), models=models
+        )
 
-    if failed_test:  # an earlier `patch` must not go on running those kernels
-        unpatch(target)
-        return report
-    models = generation.language_models(_roots(target)) if patched else {}
-    return dataclasses.replace(report, generation=_install(target, found, patches, models, fp8))
+    def _judge(self, found: list[Found], gpus: list[torch.device]) -> None:
+        failure = next(filter(None, map(choice.failure, _tested(gpus))), None)
+        failure = failure or next(filter(None, map(_kernel_failure, gpus)), None)
+        for each in found:
+            if each.kind is None:
+                self._passed_over.append(each.entry("no patch for it here"))
+            elif _is_off(each.kind, gpus):
+                self._passed_over.append(each.entry("off on this GPU, unless it wins in paths=selftest()"))
+            else:
+                try:
+                    if failure:
+                        raise NotStock(failure)
+                    self.codes[each.name] = forwards.vet(each.kind, each.module)
+                except NotStock as reason:
+                    # Whether an optional path is on depends on the card and the release; `strict` must not.
+                    (self._passed_over if each.kind.path else self._refused).append(each.entry(str(reason)))
+
+    def _main_model(self, model: Entry, patched: list[Found], fp8: bool, no_card: str | None) -> Entry:
+        if not patched:
+            self._uncovered.append(model)
+            return model._replace(detail="is not covered, and runs the stock code")
+        if not fp8:
+            return model._replace(detail="is patched")
+        runs_fp8, shortfall = (False, no_card) if no_card else fp8_shortfall(patched)
+        if shortfall:
+            self._short_of_fp8.append(f"{shortfall}, in {describe(model)}")
+        extent = "without FP8" if not runs_fp8 else "partly in FP8" if shortfall else "in FP8"
+        return model._replace(detail=f"is patched, {extent}")
+
+    def complain(self, target: str, strict: bool) -> None:
+        supported = f"ltx-kernels supports {SUPPORTED}\n{self.report}"
+        if not self.codes:
+            error = warning = f"nothing to patch in {target}; {supported}"
+        elif self._uncovered:
+            error = warning = f"{describe(self._uncovered[0])} is not covered; {supported}"
+        elif strict and self._refused:
+            name, kind, reason = self._refused[0]
+            error = f"{name or kind} cannot be patched: {reason}"
+        elif self._short_of_fp8:
+            if strict:
+                raise ValueError(f"fp8 cannot be used: {self._short_of_fp8[0]}")
+            warning = f"FP8 is skipped: {self._short_of_fp8[0]}"
+        else:
+            return
+        if strict:
+            raise ValueError(f"target: {error}")
+        warnings.warn(warning, stacklevel=3)
 
 
 def unpatch(target: object) -> None:
     """Undoes `patch`. Hooks added before or after it stay."""
-    _remove([module for root in _roots(target).values() for module in root.modules()])
-    fp8_weights.stop_keeping(target)
+    for root in roots_of(target).values():
+        for module in root.modules():
+            forwards.set_mark(module, None)
+    restore_unused()

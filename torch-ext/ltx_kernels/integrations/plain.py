@@ -5,6 +5,8 @@ Adapters, offloading, quantisation and hooks come and go after `patch`, so nothi
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -12,18 +14,35 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from ..ops.checks import DTYPES
-from ..ops.registration import is_forward_mode
-from .forwards import Patch, is_stock_forward, is_written_beside
+from .forwards import Patch, has_own_forward, mark_of, runs_class_forward
+from .stock_code import NotStock, StockCode, qualified_name, source_of, vetted
 
 SomePatch = TypeVar("SomePatch", bound=Patch)
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _SDPA = torch._C._nn.scaled_dot_product_attention
 
+# Children with no patch of their own, whose work a parent's patch may do.
+_TORCH_CHILDREN = (nn.Linear, nn.Conv3d, nn.Embedding, nn.Dropout, nn.SiLU, nn.GELU)
+_OTHER_CHILDREN = ("transformers.activations.SiLUActivation", "transformers.activations.GELUActivation")
+_CHILD_CODE: dict[type, StockCode] = {}
+
+
+def vet_children(modules: Iterable[nn.Module]) -> None:
+    """When `patch` runs, because torch.compile could not trace it."""
+    classes = {type(each) for each in modules}
+    cls: Any
+    for cls in (*_TORCH_CHILDREN, *(each for each in classes if qualified_name(each) in _OTHER_CHILDREN)):
+        if cls not in _CHILD_CODE and source_of(cls.forward) == cls.__module__:
+            with contextlib.suppress(NotStock):
+                _CHILD_CODE[cls] = vetted(
+                    cls.forward, object.__new__(cls), cls, "forward", "__call__", "_call_impl"
+                )
+
 
 def is_plain_tensor(x: Tensor) -> bool:
     """No subclass such as DTensor, and a dtype and device that our ops take."""
-    return type(x) in _PLAIN_TYPES and x.dtype in DTYPES and (x.is_cuda or x.is_cpu) and not is_forward_mode()
+    return type(x) in _PLAIN_TYPES and x.dtype in DTYPES and (x.is_cuda or x.is_cpu)
 
 
 def are_alike(x: Tensor, *others: Tensor | None) -> bool:
@@ -78,9 +97,19 @@ def has_other_hooks(module: nn.Module) -> bool:
 
 def runs_stock(module: nn.Module) -> bool:
     """Calling the module runs its class's original `forward` and nothing else."""
-    if has_hooks(module) or not is_written_beside(type(module).forward, type(module)):
+    return not has_hooks(module) and has_stock_code(module)
+
+
+def has_stock_code(module: nn.Module) -> bool:
+    code = _CHILD_CODE.get(type(module))
+    if code is None or not code.is_intact(module):
         return False
-    return "forward" not in module.__dict__ or is_stock_forward(module, module.forward)
+    # A Hub layer may be a linear layer of another precision; an activation is what it is.
+    return "forward" not in module.__dict__ or (
+        has_own_forward(module)
+        if getattr(module, "kernel_layer_name", "") == "SiLU"
+        else runs_class_forward(module)
+    )
 
 
 def is_idle_dropout(module: Any) -> bool:
@@ -93,8 +122,15 @@ def is_plain_silu(module: nn.Module) -> bool:
 
 def bare_patch(module: nn.Module, kind: type[SomePatch]) -> SomePatch | None:
     """The module's patch, if calling the module runs that patch and nothing else."""
-    forward: Any = module.forward
-    return forward if isinstance(forward, kind) and not has_hooks(module) else None
+    return None if has_hooks(module) else patch_behind_hooks(module, kind)
+
+
+def patch_behind_hooks(module: nn.Module, kind: type[SomePatch]) -> SomePatch | None:
+    """As `bare_patch`, for a caller that looks at PyTorch's hooks itself."""
+    mark = mark_of(module)
+    if mark is None or not issubclass(mark.kind, kind) or type(module).forward is not mark.entry:
+        return None
+    return mark.kind(module, mark) if has_own_forward(module) and mark.is_intact(module) else None
 
 
 def takes_quantized(module: nn.Module, x: Tensor) -> bool:

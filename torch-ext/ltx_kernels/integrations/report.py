@@ -17,6 +17,10 @@ class Entry(NamedTuple):
     detail: str  # what the patch does, or why there is none
 
 
+def describe(entry: Entry) -> str:
+    return f"{entry.name} ({entry.kind})" if entry.name else entry.kind
+
+
 @dataclass
 class Generation:
     """How a model's latest `generate()` call decoded; before the first, what `patch` foresaw."""
@@ -44,6 +48,7 @@ class Report:
     patched: tuple[Entry, ...]
     skipped: tuple[Entry, ...]
     generation: tuple[Generation, ...] = field(default=(), compare=False)  # each call updates its model's
+    models: tuple[Entry, ...] = ()  # the main ones, and what each gets
     counts: Counts | None = field(default=None, compare=False)  # of the latest `counting` block
 
     @contextmanager
@@ -62,8 +67,8 @@ class Report:
         table = [
             f"  {kind:<{width}}  {count:>5}  {state:<7}  {detail}" for kind, count, state, detail in rows
         ]
-        headline = (
-            f"ltx-kernels: {len(self.patched)} modules patched, {len(self.skipped)} skipped.\n{self.note}"
-        )
+        models = "".join(f"{describe(model)} {model.detail}.\n" for model in self.models)
+        totals = f"{len(self.patched)} modules patched, {len(self.skipped)} skipped."
+        headline = f"ltx-kernels: {models}{totals}\n{self.note}"
         runs = [*self.generation, *([self.counts] if self.counts else [])]
         return "\n".join([headline, *(table if len(rows) > 1 else ()), *map(str, runs)])

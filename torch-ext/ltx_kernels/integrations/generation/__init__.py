@@ -1,6 +1,6 @@
 """The fast path of `generate()`: transformers runs its own loop, and each decoding step is one CUDA graph.
 
-method    stands where the model's `generate` stood
+method    runs in place of the model's `generate`
 stand_in  what transformers' loop sees in place of the model
 decoder   one call's steps
 coverage  what the fast path covers, and the reasons for the rest
@@ -10,6 +10,6 @@ cache     moves a transformers cache into fixed buffers
 step      those buffers, and the launches of a step
 """
 
-from .method import install, is_installed, language_models, remove
+from .method import install, language_models
 
-__all__ = ["install", "is_installed", "language_models", "remove"]
+__all__ = ["install", "language_models"]

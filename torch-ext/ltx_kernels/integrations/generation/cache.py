@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..forwards import qualified_name
 from ..plain import are_alike
+from ..stock_code import is_foreign, qualified_name
 from .coverage import require
 from .weights import Weights
 
@@ -21,6 +21,8 @@ def check(cache: Any, weights: Weights, batch: int) -> None:
     require(not cache.offloading, "the cache is offloaded")
     require(len(cache.layers) == len(weights.layers), "the cache has another number of layers")
     require(not any("update" in vars(each) for each in (cache, *cache.layers)), "the cache is wrapped")
+    for cls in {type(each) for each in (cache, *cache.layers)}:
+        require(not is_foreign(cls.update, "update", cls.__module__), "the cache's update has been replaced")
     length = cache.get_seq_length()
     for held, layer in zip(cache.layers, weights.layers):
         kind = qualified_name(type(held))

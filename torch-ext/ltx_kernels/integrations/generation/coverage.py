@@ -7,13 +7,16 @@ from collections.abc import Mapping
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...ops import paths
 from ..choice import has_tensor_cores
-from ..forwards import code_objection, defining_class, qualified_name
+from ..diversion import original
+from ..forwards import is_class_forward, is_intercepted
 from ..llama import CACHE_NAMES
 from ..plain import is_autocast, is_plain_tensor
+from ..stock_code import NotStock, defining_class, is_foreign, mirrored, qualified_name, source_of
 
 # The major versions of the GPUs that get the fast path.
 GRAPH_GPUS: tuple[int, ...] = (7, 8, 9, 10, 12)
@@ -88,8 +91,24 @@ def check_forward(module: nn.Module, ending: str) -> None:
     )
     parameters, reads = FORWARDS[ending]
     signatures = tuple(parameters.format(name) for name in CACHE_NAMES)
-    objection = code_objection(cls.forward, owner, module, signatures, reads)
-    require(objection is None, f"{cls.__name__}: {objection}")
+    try:
+        mirrored(owner, "forward", module, signatures, reads)
+    except NotStock as reason:
+        raise NotCovered(f"{cls.__name__}: {reason}") from None
+
+
+def has_unwrapped_forward(module: Any, dtype: torch.dtype) -> bool:
+    """accelerate's mixed precision leaves wrappers, which change nothing if it is the weights' own."""
+    forward = module.forward
+    if isinstance(forward, MethodType) and source_of(forward.__func__) == "accelerate.utils.operations":
+        casting = getattr(getattr(forward, "__wrapped__", None), "model_forward", None)
+        if casting is None or source_of(casting) != "torch.amp.autocast_mode":
+            return False
+        autocast = inspect.getclosurevars(casting).nonlocals.get("autocast_instance")
+        if getattr(autocast, "fast_dtype", None) != dtype:
+            return False
+        forward = MethodType(casting.__wrapped__, forward.__self__)
+    return is_class_forward(module, forward)
 
 
 def is_class_method(model: nn.Module, name: str) -> bool:
@@ -101,12 +120,17 @@ def is_class_method(model: nn.Module, name: str) -> bool:
     )
 
 
+def is_loop_method(cls: type, name: str, decorated: bool = False) -> bool:
+    """With `decorated`, for a method whose decorators stay in force, whoever's they are."""
+    function = getattr(cls, name, None)
+    return source_of(original(function)) == LOOP_SOURCE and (
+        decorated or not is_foreign(function, name, LOOP_SOURCE)
+    )
+
+
 def check_loop(model: Any) -> None:
-    for name in ("generate", *LOOP_METHODS):
-        function: Any = getattr(type(model), name, None)
-        source = getattr(inspect.unwrap(function), "__globals__", {}).get("__name__")
-        is_own = name == "generate" or is_class_method(model, name)
-        require(source == LOOP_SOURCE and is_own, f"{name} is overridden")
+    for name in LOOP_METHODS:
+        require(is_loop_method(type(model), name) and is_class_method(model, name), f"{name} is overridden")
     loop = inspect.unwrap(type(model)._sample)
     require(
         list(inspect.signature(loop).parameters) == LOOP_PARAMETERS.split()
@@ -140,7 +164,9 @@ def check_step_arguments(arguments: Mapping[str, Any]) -> None:
 
 def check_device(weight: Tensor) -> None:
     require(is_plain_tensor(weight), "the weights are offloaded, sharded or quantised")
-    require(not is_autocast(weight), "autocast is on")
+    is_cast = is_autocast(weight) and torch.get_autocast_dtype(weight.device.type) != weight.dtype
+    require(not is_cast, "autocast is on")
+    require(not is_intercepted(), "a torch function mode is on")
     if weight.is_cuda:
         require(paths.major(weight.device) in GRAPH_GPUS, "it is switched off for this GPU")
         require(has_tensor_cores(weight), f"its kernels do not take {weight.dtype} on this GPU")

@@ -49,7 +49,7 @@ class Decoder:
         self._is_cache_given = is_cache_given
         self._cache, self._shelf, self._outcome = cache, shelf, outcome
         self._tenancy: caches.Tenancy | None = None
-        self._recorder, self._step = shelf.take()
+        self._step, self._may_record = shelf.take(), True
         self._early: recording.EarlyReplay | None = None
 
     def start_early(self, input_ids: Tensor) -> None:
@@ -58,7 +58,7 @@ class Decoder:
         if step is None or step.graph is None or tenancy is None or tenancy.is_full():
             return
         if self._has_fixed_rope and recording.can_replay(self._device):
-            step.tokens.copy_(input_ids.select(1, -1))
+            step.prepare(self._weights, input_ids.select(1, -1), tenancy.end)
             self._early = recording.EarlyReplay(step.graph, self._device)
             self._early.start()
 
@@ -73,10 +73,10 @@ class Decoder:
         step, tenancy = self._step, self._tenancy
         if not self._has_fixed_rope:
             rotations.fill(step.rotations[tenancy.end, None], self._weights.rotary, arguments["position_ids"])
-        is_replayed = logits is not None or self._has_graph(step)
+        is_replayed = logits is not None or (step.graph is not None and recording.can_replay(self._device))
         if logits is None:
-            step.tokens.copy_(input_ids.select(1, -1))
-            logits = step.graph.replay() if is_replayed else step.launch(self._weights)
+            step.prepare(self._weights, input_ids.select(1, -1), tenancy.end)
+            logits = step.graph.replay() if is_replayed else self._launch(step)
 
         # The GPU is busy now, so the rest is free. A step that should not have run did no harm: it read
         # weights that are held here, and wrote to a slot that the cache does not show yet.
@@ -85,7 +85,6 @@ class Decoder:
         tenancy.end += 1
         if self._is_cache_given:
             tenancy.show_tokens()
-        step.is_warm = True
         self._outcome.fused_steps = (self._outcome.fused_steps or 0) + 1
         self._outcome.replayed_steps += is_replayed
         return logits
@@ -96,21 +95,20 @@ class Decoder:
         if self._tenancy is not None:
             self._tenancy.show_tokens()
         step, self._step, self._tenancy = self._step, None, None
-        keep_step = keep_step and step is not None and step.cache_bytes() <= MAX_KEPT_BYTES
-        self._shelf.put(self._recorder, step if keep_step else None, self._weights.parameters)
+        if keep_step and step is not None and step.cache_bytes() <= MAX_KEPT_BYTES:
+            self._shelf.put(step, [each.untyped_storage() for each in self._weights.parameters])
 
     def _join_early(self) -> Tensor | None:
         logits = None if self._early is None else self._early.join()
         self._early = None
         return logits
 
-    def _has_graph(self, step: Step) -> bool:
-        if not recording.can_replay(self._device):
-            return False
-        # One step runs directly first, so that kernels load, and errors surface, outside a recording.
-        if step.graph is None and step.is_warm:
-            step.graph = self._recorder.record(functools.partial(step.launch, self._weights), self._device)
-        return step.graph is not None
+    def _launch(self, step: Step) -> Tensor:
+        if not (self._may_record and recording.can_replay(self._device)):
+            return step.launch(self._weights)
+        logits, step.graph = recording.record(functools.partial(step.launch, self._weights), self._device)
+        self._may_record = step.graph is not None
+        return logits
 
     def _move_in(self, batch: int, arguments: Mapping[str, Any]) -> tuple[caches.Tenancy, Step]:
         """At the first step, and whenever the buffers are full."""
@@ -136,7 +134,6 @@ class Decoder:
                 tenancy = caches.Tenancy(self._cache, step.caches, plan.capacity)
         except torch.OutOfMemoryError:
             raise NotCovered("there is no memory for a cache with room ahead") from None
-        step.length.fill_(held)
         if step.mask is not None and mask is not None:
             step.mask.fill_(True)
             step.mask[:, 0, 0, : held + 1].copy_(mask)

@@ -1,18 +1,17 @@
-"""The callable that stands where a model's `generate` stood."""
+"""What runs in place of a model's `generate`, beneath its decorators."""
 
 from __future__ import annotations
 
-import copy
 import inspect
-import weakref
 from collections.abc import Mapping
-from types import MethodType
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..graphs import recording
+from ..diversion import MARK, Mark, can_divert, divert
+from ..forwards import set_mark
 from ..graphs.shelf import Shelf
 from ..report import Generation
 from . import coverage
@@ -21,44 +20,30 @@ from .stand_in import StandIn
 from .step import Step
 from .weights import Weights
 
-_ALIVE: weakref.WeakSet[Generate] = weakref.WeakSet()
+
+@dataclass
+class Kept:
+    latest: Generation = field(default_factory=lambda: Generation(""))
+    shelf: Shelf[Step] = field(default_factory=Shelf)
 
 
-class Generate:
-    def __init__(self, model: Any, name: str) -> None:
-        self.model = model
-        self.latest = Generation(name)
-        self.shelf: Shelf[Step] = Shelf()
-        _ALIVE.add(self)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(MethodType(type(self.model).generate, self.model))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+class GenerateMark(Mark):
+    def run(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return type(self.model).generate(self.model, *args, **kwargs)
-        outcome = Generation(self.latest.name, fused_steps=0)
+            return self.stock(model, *args, **kwargs)
+        kept = self.kept(model, Kept)
+        outcome = Generation(kept.latest.name, fused_steps=0)
         try:
-            coverage.check_loop(self.model)
-            coverage.check_call(self.model, self.__signature__.bind(*args, **kwargs).arguments)
+            coverage.check_loop(model)
+            coverage.check_call(model, inspect.signature(self.stock).bind(model, *args, **kwargs).arguments)
             is_cache_given = any(hasattr(each, "get_seq_length") for each in kwargs.values())
-            subject = StandIn(self.model, self.shelf, outcome, is_cache_given)
+            subject = StandIn(model, kept.shelf, outcome, is_cache_given)
         except NotCovered as reason:
-            subject, outcome.reason = self.model, str(reason)
+            subject, outcome.reason = model, str(reason)
         try:
-            with recording.running():
-                return type(self.model).generate(subject, *args, **kwargs)
+            return self.stock(subject, *args, **kwargs)
         finally:
-            vars(self.latest).update(vars(outcome))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Generate:
-        twin = memo[id(self)] = Generate(None, self.latest.name)
-        twin.model = copy.deepcopy(self.model, memo)
-        return twin
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self.model, "generate")
+            vars(kept.latest).update(vars(outcome))
 
 
 def language_models(roots: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
@@ -68,16 +53,6 @@ def language_models(roots: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
         for name, module in root.named_modules(prefix=prefix)
         if coverage.is_language_model(module)
     }
-
-
-def _methods_of(models: list[nn.Module]) -> list[Generate]:
-    """Those too that a wrapper added after the patch holds."""
-    identities = set(map(id, models))
-    return [method for method in list(_ALIVE) if id(method.model) in identities]
-
-
-def is_installed(model: nn.Module) -> bool:
-    return isinstance(vars(model).get("generate"), Generate)
 
 
 def _foreseen_reason(model: nn.Module) -> str | None:
@@ -91,17 +66,11 @@ def _foreseen_reason(model: nn.Module) -> str | None:
 
 def install(name: str, model: Any) -> Generation:
     """Also on a model that is not covered now: hooks and adapters may go, and every call checks anew."""
-    if coverage.is_class_method(model, "generate"):
-        model.generate = Generate(model, name)
-    if not is_installed(model):
+    owner = next(cls for cls in type(model).__mro__ if cls.__module__ == coverage.LOOP_SOURCE)
+    if not can_divert(owner, "generate") or not coverage.is_loop_method(owner, "generate", decorated=True):
         return Generation(name, "an unfamiliar wrapper holds generate")
-    latest = model.generate.latest
+    if not isinstance(vars(model).get(MARK), GenerateMark):
+        set_mark(model, GenerateMark(divert(owner, "generate")))
+    latest = vars(model)[MARK].kept(model, Kept).latest
     vars(latest).update(vars(Generation(name, _foreseen_reason(model))))
     return latest
-
-
-def remove(modules: list[nn.Module]) -> None:
-    for method in _methods_of(modules):
-        method.shelf.clear()
-        if vars(method.model).get("generate") is method:
-            del method.model.generate

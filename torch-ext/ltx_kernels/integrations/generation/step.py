@@ -41,22 +41,27 @@ class Step:
     def __init__(self, plan: Plan, weights: Weights) -> None:
         new = weights.embedding.new_zeros
         self.plan = plan
-        self.tokens = new(plan.batch, dtype=torch.int64)
-        self.length = new(1, dtype=torch.int32)  # of the cache; the step adds one
+        self.embedded = new((plan.batch, weights.embedding.shape[1]))
+        self.length = new(1, dtype=torch.int32)  # of the cache, with the step's token
         self.mask = new((plan.batch, 1, 1, plan.capacity), dtype=torch.bool) if plan.is_padded else None
         self.rotations = new((plan.capacity, 2, plan.batch, weights.head_size))  # cos and sin, by slot
+        self.rotation = new(self.rotations.shape[1:])
         self.caches: list[Tensor] = []  # the first tenancy fills it
-        self.is_warm = False
         self.graph: Any = None
 
     def cache_bytes(self) -> int:
         return sum(each.nbytes for each in self.caches)
 
+    def prepare(self, weights: Weights, tokens: Tensor, slot: int) -> None:
+        """What takes PyTorch's kernels, which a graph of ours cannot hold."""
+        torch.index_select(weights.embedding, 0, tokens.to(self.embedded.device), out=self.embedded)
+        self.rotation.copy_(self.rotations[slot])
+        self.length.fill_(slot + 1)
+
     def launch(self, weights: Weights) -> Tensor:
-        """From `tokens` to logits, `[B, 1, vocabulary]`."""
-        cos, sin = self.rotations.index_select(0, self.length)[0].unbind()
-        lengths = self.length.add_(1).expand(self.plan.batch)
-        x = weights.embedding.index_select(0, self.tokens)
+        """From what has been prepared to logits, `[B, 1, vocabulary]`."""
+        x, lengths = self.embedded, self.length.expand(self.plan.batch)
+        cos, sin = self.rotation.unbind()
         for layer, cache in zip(weights.layers, self.caches):
             keys, values = cache.transpose(2, 3).unbind()
             projections = (*layer.q, *layer.k, *layer.v)

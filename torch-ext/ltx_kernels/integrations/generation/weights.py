@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ...ops import paths
 from ...reference.decode import is_depth, is_head_size
 from .. import llama
-from ..forwards import Patch, is_stock_forward
+from ..forwards import Patch
 from ..norms import TransformersRMSNorm
-from ..plain import are_alike, has_other_hooks, is_stock_sdpa, runs_stock
+from ..plain import are_alike, has_other_hooks, has_stock_code, is_stock_sdpa, patch_behind_hooks
 from . import coverage
 from .coverage import NotCovered, require
 
@@ -64,6 +65,7 @@ class Weights:
         table = self._plain(body.embed_tokens, nn.Embedding)
         require(table.max_norm is None, "the embedding has a max_norm")
         coverage.check_device(table.weight)
+        require(not paths.is_ruled_out(table), "its kernels FAILED in selftest()")
         self.embedding = table.weight
         self.embedding = self._alias(table, table.weight)
         width = self.embedding.shape[1]
@@ -87,10 +89,11 @@ class Weights:
         self._patched(layer, llama.DecoderLayer)
         attn, mlp = layer.self_attn, layer.mlp
         patch = self._patched(attn, llama.Attention)
-        self._plain(mlp.act_fn, self._patched(mlp, llama.Mlp).silu_class)
+        self._plain(mlp.act_fn, self._patched(mlp, llama.Mlp).facts.silu_class)
         implementation = attn.config._attn_implementation
         require(
-            patch.source.ALL_ATTENTION_FUNCTIONS.get_interface(implementation, None) is patch.sdpa,
+            patch.facts.source.ALL_ATTENTION_FUNCTIONS.get_interface(implementation, None)
+            is patch.facts.sdpa,
             f"the attention implementation is {implementation}",
         )
         require(is_stock_sdpa(), "scaled_dot_product_attention is replaced")
@@ -139,19 +142,21 @@ class Weights:
     def _stock(self, module: nn.Module, ending: str) -> Any:
         self._visit(module)
         coverage.check_forward(module, ending)
-        self._require(is_stock_forward(module, module.forward), module, "has a wrapped forward")
+        self._require(
+            coverage.has_unwrapped_forward(module, self._model.dtype), module, "has a wrapped forward"
+        )
         return module
 
     def _plain(self, module: nn.Module, cls: type) -> Any:
         self._visit(module)
         self._require(type(module) is cls, module, "is adapted, quantised or replaced")
-        self._require(runs_stock(module), module, "has a wrapped forward")
+        self._require(has_stock_code(module), module, "has a wrapped forward")
         return module
 
     def _patched(self, module: nn.Module, kind: type[Patch]) -> Any:
         self._visit(module)
-        patch = module.forward
-        self._require(isinstance(patch, kind) and patch.module is module, module, "is wrapped or not patched")
+        patch = patch_behind_hooks(module, kind)
+        self._require(patch is not None, module, "is wrapped or not patched")
         return patch
 
     def _visit(self, module: nn.Module) -> None:

@@ -3,5 +3,5 @@
 recording records launches, and replays them
 shelf     keeps one graph for the next call
 watch     notices that the modules behind a graph have changed
-forward   replays a whole model's forward
+forward   replays a model's blocks
 """

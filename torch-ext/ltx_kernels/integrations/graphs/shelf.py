@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import Generic, TypeVar
-
-from torch import Tensor
-
-from .recording import Recorder
+from typing import Any, Generic, TypeVar
 
 Step = TypeVar("Step")
 
@@ -17,22 +14,21 @@ Step = TypeVar("Step")
 class Shelf(Generic[Step]):
     def __init__(self) -> None:
         # A deque's append and pop are atomic. A lock could deadlock with the weak references' callback.
-        self._kept: deque[tuple[Recorder, Step | None, object]] = deque(maxlen=1)
+        self._kept: deque[tuple[Step, object]] = deque(maxlen=1)
 
-    def take(self) -> tuple[Recorder, Step | None]:
+    def take(self) -> Step | None:
         try:
-            return self._kept.pop()[:2]
+            return self._kept.pop()[0]
         except IndexError:
-            return Recorder(), None
+            return None
 
-    def put(self, recorder: Recorder, step: Step | None = None, parameters: Sequence[Tensor] = ()) -> None:
-        """The step goes as soon as the memory of one of `parameters` does."""
-        parameters = () if step is None else parameters
-        alarms = [weakref.ref(each.untyped_storage(), self._drop_step) for each in parameters]
-        self._kept.append((recorder, step, alarms))
+    def put(self, step: Step, storages: Sequence[Any]) -> None:
+        """The step goes as soon as one of the weights' `storages` does."""
+        drop = functools.partial(_drop, weakref.ref(self))  # a bound method would close a cycle
+        if None not in storages:
+            self._kept.append((step, [weakref.ref(each, drop) for each in storages]))
 
-    def clear(self) -> None:
-        self._kept.clear()
 
-    def _drop_step(self, _: object) -> None:
-        self.put(self.take()[0])
+def _drop(shelf: weakref.ref[Shelf[Any]], _: object) -> None:
+    if (alive := shelf()) is not None:
+        alive.take()

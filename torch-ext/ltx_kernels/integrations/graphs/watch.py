@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
 from itertools import chain
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_CONSTANTS = (int, float, str, tuple)
 
 
 class Watch:
@@ -20,12 +24,12 @@ class Watch:
         modules: Sequence[nn.Module],
         tensors: Sequence[Tensor],
         copied: Sequence[Tensor] = (),
-        others: Sequence[object] = (),
     ) -> None:
-        """The `copied` tensors must keep their values too, and `others` their attributes."""
+        """The `copied` tensors must keep their values too."""
         configs = {id(each.config): each.config for each in modules if "config" in vars(each)}
-        objects = [*modules, *others]
-        owners = [*objects, *set(map(type, objects)), *configs.values()]
+        classes = set(map(type, modules))
+        sources = {sys.modules.get(each.__module__, each) for each in classes}
+        owners = [*modules, *classes, *sources, *configs.values()]
         members = [
             getattr(each, name) for each in modules for name in ("_modules", "_parameters", "_buffers")
         ]
@@ -50,3 +54,44 @@ class Watch:
             or list(map(type, self._modules)) != self._classes
             or any(map(operator.is_not, chain.from_iterable(self._views), self._values))
         )
+
+
+class Fingerprint:
+    """As `Watch`, for the time between calls: it keeps no module and no tensor alive."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modules = list(map(weakref.ref, modules))
+        self._numbers = self._measure(modules)
+        # So that no other object gets the identity of one that was replaced.
+        values = list(_attributes(modules))
+        self._constants = [each for each in values if isinstance(each, _CONSTANTS)]
+        self._weak = [weakref.ref(each) for each in values if hasattr(each, "__weakref__")]
+
+    def unchanged_modules(self) -> list[nn.Module]:
+        """Empty if anything has changed."""
+        modules: Any = [each() for each in self._modules]
+        is_alive = None not in modules and all(each() is not None for each in self._weak)
+        return modules if is_alive and self._measure(modules) == self._numbers else []
+
+    def _measure(self, modules: Sequence[nn.Module]) -> list[object]:
+        tensors = _tensors(modules)
+        hooks = [getattr(each, name) for each in modules for name in HOOKS]
+        return [
+            *map(id, _attributes(modules)),
+            *map(id, map(type, modules)),
+            *map(len, hooks),
+            *map(Tensor.data_ptr, tensors),
+            *map(Tensor.stride, tensors),
+            *map(Tensor.size, tensors),
+        ]
+
+
+def _tensors(modules: Sequence[nn.Module]) -> list[Tensor]:
+    return [each for module in modules for each in module._parameters.values() if each is not None]
+
+
+def _attributes(modules: Sequence[nn.Module]) -> Iterator[object]:
+    own = list(map(vars, modules))
+    members = [each[name] for each in own for name in ("_modules", "_parameters")]
+    processors = [vars(each["processor"]) for each in own if "processor" in each]
+    return chain.from_iterable(map(dict.values, chain(own, members, processors)))

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from ...ops.channels import norm_pad_frames, pad_frames, transpose_filters
 from ...reference.channels import CHANNEL_MULTIPLE, MAX_TAPS
-from ..forwards import is_written_beside
 from ..norms import DiffusersRMSNorm, Norm, fusable_rmsnorm
 from ..plain import are_alike, bare_patch, is_plain_silu, runs_stock
 from .video import PATH, Stage, Video, takes_video
@@ -22,12 +21,9 @@ class ChannelNorm(DiffusersRMSNorm):
 
 
 def is_plain_convolution(module: Any, x: Tensor) -> bool:
-    """Seamless tiling and some loaders replace `_conv_forward`, not `forward`."""
     return (
         type(module) is nn.Conv3d
         and runs_stock(module)
-        and "_conv_forward" not in module.__dict__
-        and is_written_beside(nn.Conv3d._conv_forward, nn.Conv3d)
         and module.padding_mode == "zeros"
         and "weight" in module._parameters
         and "bias" in module._parameters
@@ -70,7 +66,7 @@ class CausalConvolution(Stage):
         """PyTorch would add the bias in a pass of its own, so it is left for the next kernel."""
         conv, padded = self.module.conv, video.channels_first()
         if not is_plain_convolution(conv, padded):
-            video.set(conv(padded).movedim(1, -1))
+            video.set(conv(padded.contiguous()).movedim(1, -1))
             return
         result = nn.functional.conv3d(
             padded, _channels_last(conv.weight), None, conv.stride, conv.padding, conv.dilation, conv.groups
@@ -105,7 +101,7 @@ def activate_and_convolve(
         kept = video.total()
         x = norm_module(kept)
         x = x if scale is None else x * (1 + scale) + shift
-        video.set(activation(x.movedim(-1, 1)).movedim(1, -1))
+        video.set(activation(x.movedim(-1, 1).contiguous()).movedim(1, -1))
         video.through(convolution)
         return kept
 

@@ -67,7 +67,7 @@ class Upsampler(Stage):
         )
 
     def advance(self, video: Video, *_: Any) -> None:
-        convolution = self.module.conv.forward
+        convolution: Any = bare_patch(self.module.conv, CausalConvolution)
         skip = convolution.pad(video)
         convolution.convolve(video)
         video.set(depth_to_space(video.x, video.bias, skip if self.module.residual else None))

@@ -72,7 +72,7 @@ class Video:
         if stage is not None and takes_video(self.x) and stage.covers(self, *arguments):
             stage.advance(self, *arguments)
         else:
-            self.set(module(self.channels_first(), *arguments).movedim(1, -1))
+            self.set(module(self.channels_first().contiguous(), *arguments).movedim(1, -1))
 
 
 class Stage(Patch):
@@ -92,7 +92,7 @@ class Stage(Patch):
         if video is None or not self.covers(video, *arguments):
             return self.stock(x, *arguments)
         self.advance(video, *arguments)
-        return video.channels_first()
+        return video.channels_first().contiguous()  # a hook may `view` it
 
     def __call__(self, hidden_states: Tensor) -> Tensor:
         return self.run(hidden_states)

@@ -61,6 +61,8 @@ class Attention(DispatchingPatch):
             return query.flatten(2), key.flatten(2)
         query, key = attn.norm_q(query), attn.norm_k(key)
         if tables is None or not are_alike(query, key):
-            return self.source.apply_rotary_emb(query, rotary), self.source.apply_rotary_emb(key, rotary)
+            return self.facts.source.apply_rotary_emb(query, rotary), self.facts.source.apply_rotary_emb(
+                key, rotary
+            )
         query, key = rope_qk(query[:, :, None], key[:, :, None], *tables, True)
         return query.flatten(2), key.flatten(2)

@@ -38,9 +38,13 @@ class RotaryTables(Patch):
         tables = []
         for table in self.stock(hidden_states[:1] if shared else hidden_states, *geometry):
             full = table.expand(hidden_states.shape[0], -1, -1) if shared else table
-            full.one_per_pair = table[..., ::2].contiguous()
-            tables.append(full)
+            tables.append(with_pairs(full, table[..., ::2].contiguous()))
         return tuple(tables)
+
+
+def with_pairs(table: Any, one_per_pair: Tensor) -> Tensor:
+    table.one_per_pair = one_per_pair
+    return table
 
 
 def tables_for(query: Tensor, tables: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor] | None:

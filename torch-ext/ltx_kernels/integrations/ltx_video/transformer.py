@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..choice import waits_for_python
+from ..choice import short_step, waits_for_python
 from ..diffusers_attention import add_attention
 from ..feed_forward import FeedForward
 from ..forwards import Patch
 from ..graphs.forward import Replays
 from ..hidden import Hidden, modulations, norm_and_modulate
-from ..plain import bare_patch, is_stock_sdpa, takes_quantized
+from ..norms import NormPatch
+from ..plain import bare_patch, takes_quantized
 from .attention import SOURCE
+from .rotary import with_pairs
 
 
 class Block(Patch):
@@ -77,20 +80,11 @@ class Transformer(Patch):
         "rope proj_in time_embed caption_projection transformer_blocks scale_shift_table norm_out proj_out "
         "gradient_checkpointing _gradient_checkpointing_func"
     )
+    is_model = True
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        self.output_class = sys.modules[SOURCE].Transformer2DModelOutput
-        self.backends = sys.modules[
-            sys.modules[SOURCE].dispatch_attention_fn.__module__
-        ]._AttentionBackendRegistry
-        self.replays = Replays()
-        self.mirrored = type(module).forward
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Patch:
-        twin = super().__deepcopy__(memo)
-        vars(twin).update(replays=Replays())
-        return twin
+    @classmethod
+    def study(cls, module: Any) -> dict[str, Any]:
+        return {"output_class": sys.modules[SOURCE].Transformer2DModelOutput}
 
     def __call__(
         self,
@@ -109,27 +103,10 @@ class Transformer(Patch):
         model = self.module
         geometry = (num_frames, height, width, rope_interpolation_scale, video_coords)
         inputs = (hidden_states, encoder_hidden_states, timestep, encoder_attention_mask, *geometry)
-        is_replaced = type(model).forward is not self.mirrored  # as by TeaCache
-        # The stock forward scales LoRAs and sets up checkpoints; the blocks' patches run under it.
-        if is_replaced or attention_kwargs or (model.gradient_checkpointing and torch.is_grad_enabled()):
+        if model.gradient_checkpointing and torch.is_grad_enabled():  # the blocks' patches run under it
             return self.stock(*inputs, attention_kwargs=attention_kwargs, return_dict=return_dict)
-
-        if torch.compiler.is_compiling():
-            sample = self._step(*inputs)
-        elif self.fp8 and self._gains_from_a_graph(hidden_states):
-            sample = self.replays.run(model, self._step, inputs)
-        else:
-            self.replays.clear()
-            sample = self._step(*inputs)
-        return self.output_class(sample=sample) if return_dict else (sample,)
-
-    def release(self) -> None:
-        self.replays.clear()
-
-    def _gains_from_a_graph(self, x: Tensor) -> bool:
-        # These two are global, so the graph's own watch does not see them change.
-        is_our_attention = is_stock_sdpa() and self.backends.get_active_backend()[0] == "native"
-        return is_our_attention and waits_for_python(x, self.module.scale_shift_table.shape[-1])
+        sample = self._step(*inputs)
+        return self.facts.output_class(sample=sample) if return_dict else (sample,)
 
     def _step(
         self,
@@ -143,29 +120,61 @@ class Transformer(Patch):
         rotary = model.rope(hidden_states, *geometry)
         if mask is not None and mask.dim() == 2:
             mask = ((1 - mask.to(hidden_states.dtype)) * -10000.0)[:, None]
-        hidden = Hidden(model.proj_in(hidden_states))
-        batch, _, channels = hidden.residual.shape
-        embeddings = model.time_embed(
-            timestep.flatten(), batch_size=batch, hidden_dtype=hidden.residual.dtype
-        )
+        x = model.proj_in(hidden_states)
+        batch, _, channels = x.shape
+        embeddings = model.time_embed(timestep.flatten(), batch_size=batch, hidden_dtype=x.dtype)
         temb, final_temb = (each.view(batch, -1, each.shape[-1]) for each in embeddings)
         text = model.caption_projection(encoder_hidden_states).view(batch, -1, channels)
 
-        for block in model.transformer_blocks:
-            patch = bare_patch(block, Block)
-            if patch is not None:
-                hidden = patch.advance(hidden, text, temb, rotary, mask)
-                continue
-            hidden = Hidden(hidden.value())
-            hidden = Hidden(
-                block(
-                    hidden_states=hidden.residual,
-                    encoder_hidden_states=text,
-                    temb=temb,
-                    image_rotary_emb=rotary,
-                    encoder_attention_mask=mask,
-                )
-            )
+        def finish(hidden: Hidden) -> Tensor:
+            shift, scale = modulations(final_temb[:, :, None], model.scale_shift_table)
+            return model.proj_out(norm_and_modulate(model.norm_out, hidden, scale, shift)[0])
 
-        shift, scale = modulations(final_temb[:, :, None], model.scale_shift_table)
-        return model.proj_out(norm_and_modulate(model.norm_out, hidden, scale, shift)[0])
+        blocks = model.transformer_blocks
+        inputs: list[Any] = [x, text, temb, mask]
+        del x  # the first block frees it
+        if self._gains_from_a_graph(inputs[0], rotary):
+            inputs += [*rotary, *(table.one_per_pair for table in rotary)]
+            function = functools.partial(_run_short_step, blocks)
+            return self.mark.kept(model, Replays).run(blocks, function, inputs, finish)
+        if not torch.compiler.is_compiling():
+            self.mark.release(model)
+        return finish(_run_blocks(blocks, inputs, rotary))
+
+    def _gains_from_a_graph(self, x: Tensor, rotary: Any) -> bool:
+        return (
+            self.fp8
+            and not torch.compiler.is_compiling()
+            and not torch.is_grad_enabled()
+            and bare_patch(self.module.norm_out, NormPatch)
+            is not None  # a hook could keep the graph's memory
+            and waits_for_python(x, x.shape[-1])
+            and all(hasattr(table, "one_per_pair") for table in rotary)
+        )
+
+
+def _run_short_step(blocks: nn.Module, *inputs: Any) -> Hidden:
+    *others, cos, sin, cos_pairs, sin_pairs = inputs
+    with short_step():
+        return _run_blocks(blocks, others, (with_pairs(cos, cos_pairs), with_pairs(sin, sin_pairs)))
+
+
+def _run_blocks(blocks: Any, inputs: list[Any], rotary: Any) -> Hidden:
+    hidden = Hidden(inputs.pop(0))
+    text, temb, mask = inputs
+    for block in blocks:
+        patch = bare_patch(block, Block)
+        if patch is not None:
+            hidden = patch.advance(hidden, text, temb, rotary, mask)
+            continue
+        hidden = Hidden(hidden.value())
+        hidden = Hidden(
+            block(
+                hidden_states=hidden.residual,
+                encoder_hidden_states=text,
+                temb=temb,
+                image_rotary_emb=rotary,
+                encoder_attention_mask=mask,
+            )
+        )
+    return hidden
