@@ -51,7 +51,7 @@ class _Recorded:
         return [None if (storage := each()) is None else storage.data_ptr() for each in self.storages]
 
     def replay(self, blocks: nn.Module, arguments: Sequence[Any]) -> Any:
-        """None if the blocks have changed. That takes long to see, so the GPU, which only reads, starts first."""
+        """None if the blocks have changed. Seeing that takes long, so the harmless replay comes first."""
         if self._current_addresses() != self._addresses:
             return None
         for own, given in zip(self._inputs, arguments):
