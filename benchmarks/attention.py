@@ -22,7 +22,7 @@ class Shape(NamedTuple):
     kv_heads: int
     queries: int
     keys: int
-    head_size: int
+    head_dim: int
     form: str = ""  # "causal", or "bias" for an additive mask over the keys
 
     def __str__(self) -> str:
@@ -34,10 +34,10 @@ class Shape(NamedTuple):
         form = words.pop() if words[-1] in ("causal", "bias") else ""
         if len(words) != 6 or not all(word.isdigit() and int(word) for word in words):
             raise ValueError(
-                f"shape must be batch,heads,kv_heads,queries,keys,head_size[,causal|bias], got {text!r}"
+                f"shape must be batch,heads,kv_heads,queries,keys,head_dim[,causal|bias], got {text!r}"
             )
-        batch, heads, kv_heads, queries, keys, head_size = map(int, words)
-        return cls(batch, heads, kv_heads, queries, keys, head_size, form)
+        batch, heads, kv_heads, queries, keys, head_dim = map(int, words)
+        return cls(batch, heads, kv_heads, queries, keys, head_dim, form)
 
     @property
     def flops(self) -> float:
@@ -47,18 +47,18 @@ class Shape(NamedTuple):
             * self.heads
             * self.queries
             * self.keys
-            * self.head_size
+            * self.head_dim
         )
 
     @property
     def bytes(self) -> int:
-        return 4 * self.batch * self.head_size * (self.heads * self.queries + self.kv_heads * self.keys)
+        return 4 * self.batch * self.head_dim * (self.heads * self.queries + self.kv_heads * self.keys)
 
     def inputs(self, device: str) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         new = functools.partial(torch.randn, device=device, dtype=torch.bfloat16)
-        k, v = (new(self.batch, self.keys, self.kv_heads, self.head_size) for _ in range(2))
+        k, v = (new(self.batch, self.keys, self.kv_heads, self.head_dim) for _ in range(2))
         bias = -10000 * (new(self.batch, 1, 1, self.keys) > 0).bfloat16() if self.form == "bias" else None
-        return new(self.batch, self.queries, self.heads, self.head_size), k, v, bias
+        return new(self.batch, self.queries, self.heads, self.head_dim), k, v, bias
 
     def run_peer(self, backend: str, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))
@@ -99,7 +99,7 @@ def _prepare(shape: Shape, arch: int, peer: str, setting: Setting) -> Callable[[
         shape = shape._replace(queries=min(shape.queries, 8), keys=8)
 
     def ours(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-        with kernels.ops.arch.force(arch):
+        with kernels.dispatch.arch.force(arch):
             return kernels.attention(q, k, v, mask=bias, causal=shape.form == "causal")
 
     theirs = functools.partial(shape.run_peer, peer)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import rows
 from .case import Case, Result, Setting, require_close
-from .rows import RowOp, Tensors, tensors_in
+from .rows import RowOp, Tensors, registered_op, tensors_in
 from .timing import alternate_with_copy, graph_timer, input_sets
 
 SIZES = rows.SIZES[1:]
@@ -49,9 +49,10 @@ def _prepare(op: RowOp, count: int, width: int, setting: Setting) -> Callable[[]
     device, kernels = setting.device, setting.kernels
     tensors = Tensors(4 if setting.tiny else count, width, device)
     registered = op.name.split()[0]
-    reference = getattr(getattr(kernels.reference, op.family), registered)
+    ours = registered_op(setting, op.family, registered)
+    reference = ours.reference
     forwards = {
-        "ours": kernels.ops.paths.force("backward")(getattr(kernels.ops.unchecked, registered)),
+        "ours": kernels.dispatch.paths.force("backward")(ours),
         "inductor": torch.compile(reference, dynamic=False, fullgraph=True, disable=setting.tiny),
         "eager": reference,
     }

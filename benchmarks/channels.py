@@ -46,7 +46,7 @@ def _prepare(index: int, setting: Setting) -> Callable[[], Result]:
         return torch.randn(sizes, device=setting.device, dtype=torch.bfloat16)
 
     return beside_inductor(
-        setting, "channels", label.split()[0], lambda: arguments(new, tiny if setting.tiny else true)
+        setting, "conv", label.split()[0], lambda: arguments(new, tiny if setting.tiny else true)
     )
 
 

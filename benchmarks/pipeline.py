@@ -70,7 +70,7 @@ def _lora_step(setting: Setting) -> Callable[[], Result]:
 
 
 def _on_the_path(prepare: Prepare, setting: Setting) -> Callable[[], Result]:
-    forced = setting.kernels.ops.paths.force("vae")  # as a decorator, it holds for each call
+    forced = setting.kernels.dispatch.paths.force("vae")  # as a decorator, it holds for each call
     return forced(forced(prepare)(setting))
 
 

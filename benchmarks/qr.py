@@ -41,7 +41,7 @@ def _prepare(op: str, shape: tuple[int, int, int], setting: Setting) -> Callable
     draw = functools.partial(torch.randn, batch, rows, columns, device=device)
 
     def ours(a: Tensor) -> tuple[Tensor, Tensor]:
-        with kernels.ops.paths.force("qr"):
+        with kernels.dispatch.paths.force("qr"):
             return getattr(kernels, op)(a)
 
     a = draw()

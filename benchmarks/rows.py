@@ -101,10 +101,10 @@ OPS = [
     RowOp("gelu tanh", "activations", lambda t: [t.x(), True]),
     RowOp("geglu tanh", "activations", lambda t: [t.x(2), True], _liger_geglu),
     RowOp("swiglu", "activations", lambda t: [t.x(), t.x()], lambda liger, *a: liger.liger_swiglu(*a)),
-    RowOp("rope", "rotary", lambda t: [t.heads(), *t.head_tables(), False]),
-    RowOp("rope_qk", "rotary", lambda t: [t.heads(), t.heads(4), *t.head_tables(), False], _liger_rope),
-    RowOp("norm_rope_qk", "rotary", lambda t: [*t.ltx_qk(), EPS, True]),
-    RowOp("rope_3d", "rotary", lambda t: [t.heads(), min(t.tokens, 8), min(t.tokens, 16), [44, 42, 42], 1e4]),
+    RowOp("rope", "rope", lambda t: [t.heads(), *t.head_tables(), False]),
+    RowOp("rope_qk", "rope", lambda t: [t.heads(), t.heads(4), *t.head_tables(), False], _liger_rope),
+    RowOp("norm_rope_qk", "rope", lambda t: [*t.ltx_qk(), EPS, True]),
+    RowOp("rope_3d", "rope", lambda t: [t.heads(), min(t.tokens, 8), min(t.tokens, 16), [44, 42, 42], 1e4]),
 ]
 
 
@@ -112,11 +112,16 @@ def tensors_in(values: Any) -> list[Tensor]:
     return [values] if isinstance(values, Tensor) else [each for each in values if isinstance(each, Tensor)]
 
 
+def registered_op(setting: Setting, family: str, name: str) -> Any:
+    ops = getattr(setting.kernels.ops, family)
+    return getattr(ops, f"{name}_op", None) or getattr(ops, name)
+
+
 def beside_inductor(
     setting: Setting, family: str, name: str, draw: Callable[[], list[Any]], **others: Callable[..., Any]
 ) -> Callable[[], Result]:
     """A registered op beside its compiled reference, other peers and a copy."""
-    device, reference = setting.device, getattr(getattr(setting.kernels.reference, family), name)
+    device, reference = setting.device, registered_op(setting, family, name).reference
     compiled = torch.compile(reference, dynamic=False, fullgraph=True, disable=setting.tiny)
     calls = {"ours": getattr(setting.kernels._ops.ops, name).default, "inductor": compiled, **others}
 
@@ -153,7 +158,7 @@ def _prepare(op: RowOp, rows: int, width: int, setting: Setting) -> Callable[[],
         from .cutile.rmsnorm import rmsnorm
 
         peers["cutile"], arguments = rmsnorm, op.arguments(tensors)
-        require_close(rmsnorm(*arguments), setting.kernels.reference.norms.rmsnorm(*arguments), 2**-8)
+        require_close(rmsnorm(*arguments), setting.kernels.ops.norms.rmsnorm_op.reference(*arguments), 2**-8)
     return beside_inductor(setting, op.family, op.name.split()[0], lambda: op.arguments(tensors), **peers)
 
 

@@ -57,3 +57,28 @@ def require_memory():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def without_cudnn_attention():
+    """It makes a plan for each new length, which would be most of the time that a stock generate() takes."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    yield
+    torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+@pytest.fixture
+def graph_device(k, device, monkeypatch):
+    """As `device`, with a stand-in for CUDA graphs on the CPU."""
+    from tests.runtime.generating import replay_on_the_cpu  # slow to import, and the ops' tests do without
+
+    if device == "cpu":
+        replay_on_the_cpu(k, monkeypatch)
+    return device
+
+
+@pytest.fixture
+def small_buffers(k, monkeypatch):
+    """The cache has to grow after a few dozen tokens."""
+    monkeypatch.setattr(k.runtime.generation.step, "CAPACITY_STEP", 16)

@@ -15,7 +15,7 @@ from tools.local import load_kernels
 
 def gpu_major():
     """Of the GPU as the build sees it: one made with ARCH=80-ptx takes a Hopper card for an A100."""
-    return load_kernels().ops.paths.major(torch.device("cuda", 0))
+    return load_kernels().dispatch.paths.major(torch.device("cuda", 0))
 
 
 def is_hopper():
@@ -31,8 +31,8 @@ def make_up_gpus(k, monkeypatch, *cards):
     """`cards` stand for the GPUs' properties, and no path has been chosen on any."""
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: cards[gpu.index])
-    monkeypatch.setattr(k.ops.paths, "_chosen", {})
-    monkeypatch.setattr(k.ops.paths, "_majors", {})
+    monkeypatch.setattr(k.dispatch.paths, "_chosen", {})
+    monkeypatch.setattr(k.dispatch.paths, "_majors", {})
 
 
 def require_tensor_cores(device, dtype):

@@ -18,6 +18,6 @@ def test_both_passes_are_timed_beside_a_peer_and_a_copy(k, name):
 
 @torch.no_grad()
 def test_a_wrong_gradient_is_not_timed(k, monkeypatch):
-    monkeypatch.setattr(k.ops.backward, "swiglu", lambda grad, gate, up: (grad, grad))
+    monkeypatch.setattr(k.ops.activations, "swiglu_backward", lambda grad, gate, up: (grad, grad))
     with pytest.raises(AssertionError, match="wrong result"):
         CASES["training swiglu 256x4096"].prepare(Setting(k, "cpu"))

@@ -46,9 +46,9 @@ OPS = {
 @pytest.fixture
 def where(k, device, monkeypatch):
     """A device on which tiny models reach our products."""
-    for kind in ("PRODUCT", "JOINT"):
-        monkeypatch.setattr(k.integrations.choice, f"MIN_{kind}_TOKENS", 32)
-        monkeypatch.setattr(k.integrations.choice, f"MIN_{kind}_OUTPUTS", 1)
+    for kind in ("GEMM", "JOINT"):
+        monkeypatch.setattr(k.dispatch.rules, f"MIN_{kind}_M", 32)
+        monkeypatch.setattr(k.dispatch.rules, f"MIN_{kind}_OUTPUTS", 1)
     # cuDNN would round fp32 convolutions to TF32, and take seconds to plan them.
     monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
     return device

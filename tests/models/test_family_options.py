@@ -263,8 +263,8 @@ def test_a_chunked_feed_forward(k):
         for block in model.transformer_blocks:
             block.set_chunk_feed_forward(1)
 
-    # Attention's output, and the first product of the feed-forward for each of the two samples.
-    assert ops_of_a_match(k, DIT, chunk)["linear"] == 2 * 3
+    # Attention's output, and both GEMMs of the feed-forward for each of the two samples.
+    assert ops_of_a_match(k, DIT, chunk)["linear"] == 2 * 5
 
 
 @pytest.mark.parametrize(

@@ -75,11 +75,11 @@ def test_bf16_decoding_is_as_close_to_fp32_as_stock(k, device, subject):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
-@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("cache", ["dynamic", "static", "padded"])
-def test_prefill_and_decode_take_our_attention(k, device, family, head_size, cache):
+def test_prefill_and_decode_take_our_attention(k, device, family, head_dim, cache):
     """Every model is made to write the same text, so that the steps' logits can be compared."""
-    subject = Llama(family, head_dim=head_size, **({"sliding_window": 24} if family == "mistral" else {}))
+    subject = Llama(family, head_dim=head_dim, **({"sliding_window": 24} if family == "mistral" else {}))
     stock, prompt = subject.build(device, torch.bfloat16), subject.prompt(device)
 
     def logits(model):

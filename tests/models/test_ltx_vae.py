@@ -41,7 +41,7 @@ each_version = pytest.mark.parametrize("subject", [FIRST, LATEST], ids=repr)
 @pytest.fixture
 def where(k, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    with k.ops.paths.force("vae"):
+    with k.dispatch.paths.force("vae"):
         yield device
 
 
@@ -272,7 +272,7 @@ def test_a_gpu_without_the_path_runs_the_stock_code(k, monkeypatch):
     """The model may have been patched on the CPU and moved since."""
     stock = LATEST.build("cpu")
     ours = patched_copy(k, stock)
-    monkeypatch.setattr(k.ops.paths, "takes", lambda path, device: False)
+    monkeypatch.setattr(k.dispatch.paths, "takes", lambda path, device: False)
     results, ops = counted(lambda: LATEST.run(ours, "cpu"))
     assert not ops
     torch.testing.assert_close(results, LATEST.run(stock, "cpu"), rtol=0, atol=0)

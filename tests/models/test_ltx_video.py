@@ -107,7 +107,7 @@ def test_pipelines(k, device, pipeline_class):
 
     expected = video()
     report = k.patch(pipe, strict=True)
-    parts = {"transformer", "vae"} if k.ops.paths.takes("vae", pipe.device) else {"transformer"}
+    parts = {"transformer", "vae"} if k.dispatch.paths.takes("vae", pipe.device) else {"transformer"}
     assert {entry.name.partition(".")[0] for entry in report.patched} == parts
     result, ops = counted(video)
     assert_matches(result, expected)

@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.models.generating import Twins
 from tests.models.workflows import before_and_after, check_change, each_subject
+from tests.runtime.generating import Twins
 
 PRODUCTS = ("linear", "linear_qkv", "linear_kv", "linear_glu")
 

@@ -17,7 +17,7 @@ def group_norms(model):
 @torch.no_grad()
 def test_every_group_norm_is_ours(k, device, subject):
     stock = subject.build(device, torch.bfloat16)
-    with k.ops.paths.force("group_norm"):
+    with k.dispatch.paths.force("group_norm"):
         result, ops = counted(lambda: subject.run(patched_copy(k, stock), device))
     assert ops["group_norm"] == group_norms(stock)
     assert_model_accurate(result, subject.run(stock, device), subject.run(stock.float(), device))
@@ -37,5 +37,5 @@ def test_configs_on_the_emulated_kernel(k, config):
 @torch.no_grad()
 def test_a_gpu_without_the_path_keeps_pytorchs(k, monkeypatch):
     ours = patched_copy(k, SD15.build("cpu"))
-    monkeypatch.setattr(k.ops.paths, "takes", lambda path, device: False)
+    monkeypatch.setattr(k.dispatch.paths, "takes", lambda path, device: False)
     assert "group_norm" not in counted(lambda: SD15.run(ours, "cpu"))[1]

@@ -84,7 +84,7 @@ FORMS = [
         RowOp(
             "add_adaln-gated-sample",
             "BSD BSD B1D* D* B1D* D* B1D* D* D*",
-            lambda k, *t: k.ops.unchecked.add_adaln(*t, EPS, False),
+            lambda k, *t: k.ops.norms.add_adaln(*t, EPS, False),
             lambda f, x, r, g, tg, a, ta, b, tb, w: normed_sum(
                 (r + (g + tg) * x).to(x.dtype), lambda total: modulated(f, total, a + ta, b + tb, w)
             ),

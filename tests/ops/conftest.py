@@ -26,5 +26,5 @@ def path(request, k):
     if arch == 100 and torch.cuda.get_device_capability() != (10, 0):
         pytest.skip("needs a GPU of compute capability 10.0")
     switched_on = ("attention", "product") if arch == 100 else ()
-    with k.ops.arch.force(arch), k.ops.paths.force(*switched_on):
+    with k.dispatch.arch.force(arch), k.dispatch.paths.force(*switched_on):
         yield dtype, device

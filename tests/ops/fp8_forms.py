@@ -44,9 +44,9 @@ def uneven(shape, dtype, device):
 
 def attention_inputs(sizes, dtype, device):
     """Four heads on two, and values whose size differs from sample to sample."""
-    batch, queries, keys, head_size = sizes
+    batch, queries, keys, head_dim = sizes
     q, k, v = (
-        torch.randn(batch, tokens, heads, head_size, device=device)
+        torch.randn(batch, tokens, heads, head_dim, device=device)
         for tokens, heads in ((queries, 4), (keys, 2), (keys, 2))
     )
     gains = 9.0 ** torch.arange(batch, device=device)[:, None, None, None]

@@ -41,7 +41,7 @@ class Form(NamedTuple):
 
 
 def private(k, name, *arguments):
-    return getattr(k.ops.unchecked, name)(*arguments, k.ops.arch.forced)
+    return getattr(k.ops.gemm, "linear_op" if name == "linear" else name)(*arguments)
 
 
 FORMS = [

@@ -169,13 +169,13 @@ OPS = [
     RowOp(
         "adaln-tables",
         "BSD B1D* D* B1D* D*",
-        lambda k, *t: k.ops.unchecked.adaln(*t, None, EPS, False),
+        lambda k, *t: k.ops.norms.adaln_op(*t, None, EPS, False),
         lambda f, x, a, ta, b, tb: f.rms(x) * (1 + (a + ta)) + (b + tb),
     ),
     RowOp(
         "add_adaln",
         "BSD BSD B1D* D* B1D* D*",
-        lambda k, x, r, *t: k.ops.unchecked.add_adaln(x, r, None, None, *t, None, EPS, False),
+        lambda k, x, r, *t: k.ops.norms.add_adaln(x, r, None, None, *t, None, EPS, False),
         lambda f, x, r, a, ta, b, tb: normed_sum(
             x + r, lambda total: f.rms(total) * (1 + (a + ta)) + (b + tb)
         ),
@@ -183,7 +183,7 @@ OPS = [
     RowOp(
         "add_adaln-gated-layer",
         "BSD BSD BSD* D* BSD* D* BSD* D*",
-        lambda k, *t: k.ops.unchecked.add_adaln(*t, None, EPS, True),
+        lambda k, *t: k.ops.norms.add_adaln(*t, None, EPS, True),
         lambda f, x, r, g, tg, a, ta, b, tb: normed_sum(
             (r + (g + tg) * x).to(x.dtype), lambda total: f.layer(total) * (1 + (a + ta)) + (b + tb)
         ),
@@ -191,7 +191,7 @@ OPS = [
     RowOp(
         "gated_add",
         "BSD BSD B1D D",
-        lambda k, *t: k.ops.unchecked.gated_add(*t),
+        lambda k, *t: k.ops.norms.gated_add(*t),
         lambda f, x, r, g, table: r + (g + table) * x,
     ),
     RowOp("gelu", "BSD", lambda k, x: k.gelu(x), lambda f, x: f.gelu(x)),
@@ -205,7 +205,7 @@ OPS = [
         lambda k, x: k.geglu(x, approximate="tanh"),
         lambda f, x: x.chunk(2, -1)[0] * f.gelu_tanh(x.chunk(2, -1)[1]),
     ),
-    RowOp("silu", "BSD", lambda k, x: k.ops.unchecked.silu(x), lambda f, x: f.silu(x)),
+    RowOp("silu", "BSD", lambda k, x: k.ops.activations.silu(x), lambda f, x: f.silu(x)),
     RowOp("swiglu", "BSD BSD", lambda k, *t: k.swiglu(*t), lambda f, gate, up: f.silu(gate) * up),
     RowOp("rope", "BS3E 1S1E* 1S1E*", lambda k, *t: k.rope(*t), lambda f, *t: turn_halves(*t)),
     RowOp(
@@ -217,20 +217,20 @@ OPS = [
     RowOp(
         "rope_qk",
         "BS4E BS2E BS1E* BS1E*",
-        lambda k, *t: k.ops.unchecked.rope_qk(*t, False),
+        lambda k, *t: k.ops.rope.rope_qk(*t, False),
         lambda f, q, key, *t: (turn_halves(q, *t), turn_halves(key, *t)),
     ),
     RowOp(
         "rope_qk-compact",
         "BS1E BS1E 1S1D* 1S1D*",
-        lambda k, *t: k.ops.unchecked.rope_qk(*t, True),
+        lambda k, *t: k.ops.rope.rope_qk(*t, True),
         lambda f, q, key, *t: (turn_compact(q, *t), turn_compact(key, *t)),
     ),
     *(
         RowOp(
             f"norm_rope_qk-{name}",
             shapes,
-            lambda k, *t, pairs=turn is not turn_halves: k.ops.unchecked.norm_rope_qk(*t, EPS, pairs),
+            lambda k, *t, pairs=turn is not turn_halves: k.ops.rope.norm_rope_qk(*t, EPS, pairs),
             lambda f, q, key, wq, wk, *t, turn=turn: (turn(f.rms(q) * wq, *t), turn(f.rms(key) * wk, *t)),
         )
         for name, shapes, turn in [

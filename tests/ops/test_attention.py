@@ -230,8 +230,8 @@ def test_compiles_whole_at_two_lengths(k, device):
     [
         ("q must be float16, bfloat16 or float32", lambda t: {"q": t["q"].long()}),
         (r"q must be \[B, S, H, D\]", lambda t: {"q": t["q"][0]}),
-        ("q must have a head size that is a multiple of 8, up to 256", lambda t: {"q": t["q"][..., :12]}),
-        ("q must have a head size", lambda t: {"q": t["q"].repeat(1, 1, 1, 17)}),
+        ("q must have a head_dim that is a multiple of 8, up to 256", lambda t: {"q": t["q"][..., :12]}),
+        ("q must have a head_dim", lambda t: {"q": t["q"].repeat(1, 1, 1, 17)}),
         ("k is torch.float16", lambda t: {"k": t["k"].half()}),
         ("k is on meta", lambda t: {"k": t["k"].to("meta")}),
         ("k must have shape", lambda t: {"k": t["k"][:1]}),

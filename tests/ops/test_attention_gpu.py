@@ -12,7 +12,7 @@ from tools.local import load_kernels
 
 pytestmark = pytest.mark.gpu
 
-# (forced arch, dtype, queries, head size, dimensions of the mask)
+# (forced arch, dtype, queries, head_dim, dimensions of the mask)
 PATHS = [
     *((0, torch.bfloat16, 200, size, mask) for size in (40, 128) for mask in (0, 1)),
     *((arch, torch.float16, queries, 72, 0) for arch in (75, 80) for queries in (1, 200)),
@@ -32,7 +32,7 @@ def inputs_of(path):
 
 def caller(k, path):
     def call(q, key, value, lengths, mask=None):
-        with k.ops.arch.force(path[0]):
+        with k.dispatch.arch.force(path[0]):
             return k.attention(q, key, value, causal=True, kv_lengths=lengths, mask=mask, return_lse=True)
 
     return call
@@ -63,7 +63,7 @@ def test_each_block_takes_many_tiles_of_queries(k, size, form, require_memory):
 @pytest.mark.parametrize(("batch", "heads"), [(65536, 1), (1, 65536)])
 @pytest.mark.parametrize("queries", [1, 17])
 def test_more_samples_or_heads_than_a_grid_dimension_holds(k, arch, batch, heads, queries):
-    with k.ops.arch.force(arch):
+    with k.dispatch.arch.force(arch):
         check(k, *make_inputs(batch, queries, 5, heads, heads, 8, torch.float16, "cuda"))
 
 
@@ -72,7 +72,7 @@ def test_offsets_past_2_to_the_31(k, arch, require_memory):
     require_memory(12)
     qkv = torch.empty(2**13 + 8, 64, 32, 128, device="cuda", dtype=torch.bfloat16).normal_()
     for q in (qkv, qkv[:, :1]):
-        with k.ops.arch.force(arch):
+        with k.dispatch.arch.force(arch):
             ours = k.attention(q, qkv, qkv)[-2:].clone()
         tails = (q[-2:], qkv[-2:], qkv[-2:])
         assert_accurate(ours, written_out(*tails)[0], written_out(*(each.double() for each in tails))[0], 128)
@@ -83,7 +83,7 @@ def test_a_fused_qkv_needs_no_copy_and_memory_is_the_output_alone(k, arch):
     views = torch.randn(1, 8192, 3, 2, 64, device="cuda", dtype=torch.float16).unbind(2)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    with k.ops.arch.force(arch):
+    with k.dispatch.arch.force(arch):
         out = k.attention(*views, causal=True)
         assert torch.cuda.max_memory_allocated() - before == out.nbytes
         assert torch.equal(out, k.attention(*(each.contiguous() for each in views), causal=True))

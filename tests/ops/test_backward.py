@@ -202,7 +202,7 @@ def test_the_bindings_refuse_what_would_leave_their_memory(k, kernel_device):
 
 
 def test_the_probes_of_selftest_pass_on_the_kernels(k, kernel_device):
-    for probe in k.probing.gradients.PROBES:
+    for probe in k.diagnostics.gradients.PROBES:
         with Calls() as calls:
-            k.probing.trial.Trial(probe, torch.empty(0, device=kernel_device).device).run()
+            k.diagnostics.trial.Trial(probe, torch.empty(0, device=kernel_device).device).run()
         assert backward_ops(calls)

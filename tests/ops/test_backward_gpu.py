@@ -23,7 +23,7 @@ SIZES = [(2, 5, 24), (2, 5, 1096), (2, 601, 1096)]
 
 @pytest.fixture(autouse=True)
 def forced(k):
-    with k.ops.paths.force("backward"):
+    with k.dispatch.paths.force("backward"):
         yield
 
 
@@ -61,10 +61,10 @@ def test_overlapped_launches_wait_for_their_inputs(k):
     def chain(between=lambda: None):
         grad, sums = seed, []
         for _ in range(20):
-            grad, grad_weight, _ = k.ops.backward.norm(grad, None, x, weight, None, 1e-5, False, 1)
+            grad, grad_weight, _ = k.ops.norms.norm_backward(grad, None, x, weight, None, 1e-5, False, 1)
             sums.append(grad_weight)
             between()
-            grad = k.ops.backward.silu(grad, x)
+            grad = k.ops.activations.silu_backward(grad, x)
             between()
         return grad, *sums
 
@@ -129,7 +129,7 @@ def test_sanitizer(tool):
 if __name__ == "__main__":
     kernels = load_kernels()
     # Autograd's own thread aborts the process if it wants the GIL while Python exits (pytorch#38228).
-    with kernels.ops.paths.force("backward"), torch.autograd.set_multithreading_enabled(False):
+    with kernels.dispatch.paths.force("backward"), torch.autograd.set_multithreading_enabled(False):
         for each in FORMS:
             # The last size is for the norms' loop, which reuses its shared memory.
             for each_size in SIZES if each.kernels in (["norm"], ["adaln"]) else SIZES[:-1]:

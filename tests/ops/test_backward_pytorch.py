@@ -51,14 +51,14 @@ def test_a_modulation_of_one_column_is_left_to_the_reference(k, device):
 
 @each_form
 def test_a_device_that_does_not_take_the_path_recomputes(k, form, monkeypatch):
-    monkeypatch.setattr(k.ops.paths, "takes", lambda path, device: path != "backward")
+    monkeypatch.setattr(k.dispatch.paths, "takes", lambda path, device: path != "backward")
     assert form.check(k, form.op.inputs((2, 3, 16), torch.bfloat16, "cpu")) == []
 
 
 @pytest.mark.gpu
 def test_a_gpu_takes_the_path_only_where_it_is_proven(k):
     form = FORM["rmsnorm"]
-    is_proven = gpu_major() in k.ops.paths.PROVEN_ON["backward"]
+    is_proven = gpu_major() in k.dispatch.paths.PROVEN_ON["backward"]
     assert form.check(k, form.op.inputs((2, 3, 16), torch.bfloat16, "cuda")) == ["norm"] * is_proven
 
 

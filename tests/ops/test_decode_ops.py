@@ -149,7 +149,7 @@ def test_glu_with_other_activations(k, device, activation):
 @each_dtype
 @pytest.mark.parametrize(("biased", "normed"), [(False, False), (True, False), (False, True), (True, True)])
 @pytest.mark.parametrize(
-    "sizes",  # batch, heads, kv_heads, head size, depth
+    "sizes",  # batch, heads, kv_heads, head_dim, depth
     [
         (1, 4, 2, 16, 64),
         (3, 3, 1, 80, 72),

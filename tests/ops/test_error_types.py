@@ -17,7 +17,7 @@ def error_of_the_binding(k, kind):
     x, words = FAULTS[kind]
     with ROWS.running(k):
         with pytest.raises(kind, match=words) as raised:
-            k.ops.unchecked.geglu(x, False)
+            k.ops.activations.geglu_op(x, False)
         assert k.gelu(torch.zeros(4)).tolist() == [0.0] * 4
     return raised.value
 

@@ -101,15 +101,15 @@ def test_a_norm_whose_many_rows_share_their_modulation(k, fp8_device, dtype):
     assert_quantized(k.ops.fp8.adaln_fp8(x, scale, table, shift, table, None, 1e-6), exact, 2**-18)
 
 
-# A head size of 24 or 256, or a single query, takes two steps on the GPU.
+# A head_dim of 24 or 256, or a single query, takes two steps on the GPU.
 @each_dtype
-@pytest.mark.parametrize("head_size", [16, 24, 64, 80, 128, 256])
+@pytest.mark.parametrize("head_dim", [16, 24, 64, 80, 128, 256])
 @pytest.mark.parametrize(
     ("queries", "keys", "form"),
     [(203, 113, "plain"), (401, 401, "causal"), (200, 40, "mask"), (1, 300, "plain")],
 )
-def test_attention(k, fp8_device, dtype, head_size, queries, keys, form):
-    inputs = attention_inputs((3, queries, keys, head_size), dtype, fp8_device)
+def test_attention(k, fp8_device, dtype, head_dim, queries, keys, form):
+    inputs = attention_inputs((3, queries, keys, head_dim), dtype, fp8_device)
     mask = torch.rand(3, 1, 1, keys, device=fp8_device) < 0.7 if form == "mask" else None
     check_attention(k, *inputs, mask, form == "causal")
 

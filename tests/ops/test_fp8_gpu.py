@@ -50,13 +50,13 @@ def test_row_ops_replay_and_repeat(k):
     assert_repeats(call, [x])
 
 
-@pytest.mark.parametrize("head_size", [64, 128])
-def test_attention_over_many_tiles_replays_and_repeats(k, head_size):
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_attention_over_many_tiles_replays_and_repeats(k, head_dim):
     def call(*heads):
         return widened(k.ops.fp8.attention_fp8(*heads, None, 0.125, False))
 
     inputs, new_inputs = (
-        attention_inputs((3, 2500, 2500, head_size), torch.bfloat16, "cuda") for _ in range(2)
+        attention_inputs((3, 2500, 2500, head_dim), torch.bfloat16, "cuda") for _ in range(2)
     )
     check_attention(k, *inputs, None, False)
     assert_replays(call, inputs, [100 * each for each in new_inputs])

@@ -22,7 +22,7 @@ each_name = pytest.mark.parametrize("name", NAMES)
 def test_graph_replay_and_repeats(k, arch, name, tokens):
     form = BY_NAME[name]
     inputs, new_inputs = (form.inputs((2, tokens, 328, 392), torch.float16, "cuda") for _ in range(2))
-    with k.ops.arch.force(arch):
+    with k.dispatch.arch.force(arch):
         assert_replays(lambda *t: form.call(k, *t), inputs, new_inputs)
         assert_repeats(lambda *t: form.call(k, *t), inputs)
 
@@ -53,7 +53,7 @@ def test_offsets_past_2_to_the_31(k, arch, require_memory):
     require_memory(12)
     x = torch.empty(2**24 + 16, 128, device="cuda", dtype=torch.float16).normal_()
     weight = torch.randn(128, 128, device="cuda", dtype=torch.float16)
-    with k.ops.arch.force(arch):
+    with k.dispatch.arch.force(arch):
         ours = k.linear(x, weight, residual=x)[-16:].clone()
     tail = x[-16:]
     assert_accurate(ours, tail + tail @ weight.T, tail.double() + tail.double() @ weight.double().T, 128)
@@ -73,7 +73,7 @@ def test_sanitizer(tool):
 if __name__ == "__main__":
     kernels = load_kernels()
     for forced in ARCHS:
-        with kernels.ops.arch.force(forced):
+        with kernels.dispatch.arch.force(forced):
             for each, features in zip(NAMES, (136, 136, 131, 72), strict=True):
                 for tokens in (5, 70):
                     form = BY_NAME[each]

@@ -1,6 +1,7 @@
 """What `geqrf` and `qr` promise on every device, and their plans for every GPU."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ SMALL, ONE_LAUNCH, STEPS = range(3)
 
 @pytest.fixture(autouse=True)
 def our_kernels(k):
-    with k.ops.paths.force("qr"):
+    with k.dispatch.paths.force("qr"):
         yield
 
 
@@ -150,9 +151,9 @@ def test_compile(k, device):
 
 
 def test_a_gpu_without_the_path_gets_pytorchs_result(k, device, monkeypatch):
-    monkeypatch.setattr(k.ops.paths, "takes", lambda *_: False)
-    for name in ("_geqrf", "_qr"):
-        monkeypatch.setattr(k.ops.qr, name, None)
+    monkeypatch.setattr(k.dispatch.paths, "takes", lambda *_: False)
+    for name in ("geqrf_op", "qr_op"):
+        monkeypatch.setattr(k.ops.qr, name, SimpleNamespace(reference=getattr(k.ops.qr, name).reference))
     a = torch.randn(2, 7, 4, device=device, dtype=torch.float16)
     expected = (*torch.geqrf(a.float()), *torch.linalg.qr(a.float(), "complete"))
     torch.testing.assert_close((*k.geqrf(a), *k.qr(a, "complete")), expected, rtol=0, atol=0)
@@ -173,8 +174,9 @@ def test_a_gpu_without_the_path_gets_pytorchs_result(k, device, monkeypatch):
     ],
 )
 def test_which_shapes_a_gpu_leaves_to_pytorch(k, monkeypatch, major, shape, is_routed):
-    monkeypatch.setattr(k.ops.paths, "major", lambda gpu: major)
-    assert k.ops.qr._is_faster_in_pytorch(torch.empty(shape, device="meta")) == is_routed
+    monkeypatch.setattr(k.dispatch.paths, "major", lambda gpu: major)
+    a = SimpleNamespace(is_cuda=True, shape=shape, device=torch.device("cuda", 0))
+    assert k.dispatch.rules.takes_our_qr(a) != is_routed
 
 
 def plan(k, arch, batch, rows, columns, q_columns=0):

@@ -32,14 +32,14 @@ PATHS = {
 
 @pytest.fixture(autouse=True)
 def our_kernels(k):
-    with k.ops.paths.force("qr"):
+    with k.dispatch.paths.force("qr"):
         yield
 
 
 @pytest.fixture(params=PATHS)
 def shape(request, k):
     arch, *sizes = PATHS[request.param]
-    with k.ops.arch.force(arch):
+    with k.dispatch.arch.force(arch):
         yield sizes
 
 
@@ -79,7 +79,7 @@ def test_the_target_shapes_and_their_workspace(k, sizes):
 
 @pytest.mark.parametrize(("batch", "rows", "is_ours"), [(1, 512, True), (1, 2**20, False), (8, 9000, True)])
 def test_by_default_only_a_few_tall_matrices_go_to_pytorch(k, monkeypatch, batch, rows, is_ours):
-    monkeypatch.setattr(k.ops.paths, "_forced", frozenset())
+    monkeypatch.setattr(k.dispatch.paths, "_forced", frozenset())
     a = torch.randn(batch, rows, 40, device="cuda")
     with Calls() as calls:
         (packed, _), (_, r) = k.geqrf(a), k.qr(a)
@@ -110,7 +110,7 @@ def test_sanitizer(tool):
 if __name__ == "__main__":
     kernels = load_kernels()
     for forced, rows, columns in KERNEL_PATHS.values():
-        with kernels.ops.paths.force("qr"), kernels.ops.arch.force(forced):
+        with kernels.dispatch.paths.force("qr"), kernels.dispatch.arch.force(forced):
             kernels.qr(torch.randn(2, rows, columns, device="cuda"))
     torch.cuda.synchronize()
     print("workload done")

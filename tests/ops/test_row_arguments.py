@@ -56,7 +56,7 @@ def test_the_registered_op_guards_its_own_memory(k):
     x = torch.ones(2, 8, device="cuda")
     for weight in (torch.ones(7, device="cuda"), torch.ones(8), torch.ones(8, device="cuda").long()):
         with pytest.raises(ValueError, match=r"^weight "):
-            k.ops.unchecked.rmsnorm(x, weight, 1e-6)
+            k.ops.norms.rmsnorm_op(x, weight, 1e-6)
 
 
 @pytest.mark.gpu

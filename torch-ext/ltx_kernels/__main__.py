@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from .probing.running import TIMEOUT, selftest
+from .diagnostics.running import TIMEOUT, selftest
 
 
 def main(words: list[str] | None = None) -> int:

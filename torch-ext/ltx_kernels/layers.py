@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from .integrations.promotion import promoted_rmsnorm
-from .ops.unchecked import gelu, rope_qk, silu
+from .fused.norm_modulate import promoted_rmsnorm
+from .ops.activations import gelu_op, silu
+from .ops.rope import rope_qk
 
 __all__ = ["GeLU", "GeluTanh", "RMSNorm", "SiLU", "rotary_pos_emb"]
 
@@ -53,7 +54,7 @@ class GeLU(nn.Module):
     has_backward = True
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return gelu(hidden_states, False)
+        return gelu_op(hidden_states, False)
 
 
 class GeluTanh(nn.Module):
@@ -61,4 +62,4 @@ class GeluTanh(nn.Module):
     has_backward = True
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return gelu(hidden_states, True)
+        return gelu_op(hidden_states, True)

@@ -1,1 +1,1 @@
-"""The public functions check their arguments, then call a registered op."""
+"""One file for each family of ops: public functions, checks, references, fakes and gradients."""

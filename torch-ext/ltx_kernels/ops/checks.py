@@ -15,6 +15,11 @@ def kind_of(value: object) -> str:
     return str(value.dtype) if isinstance(value, Tensor) else type(value).__name__
 
 
+def require(holds: bool, name: str, rule: str) -> None:
+    if not holds:
+        raise ValueError(f"{name} must {rule}")
+
+
 def floating(name: str, tensor: Tensor, min_dims: int = 0) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")

@@ -1,28 +1,40 @@
-"""The FP8 ops, with the arguments of their references. They are private, and for inference only."""
+"""Rows in e4m3 with a scale each, and their GEMMs. The references accumulate in fp32, Hopper in less."""
 
 from __future__ import annotations
 
-import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..reference import fp8
-from .registration import register
+from ..dispatch.limits import MAX_QUANTIZED_WIDTH, MAX_STACKED_MATRICES
+from . import checks, norms
+from .activations import NO_ACTIVATION, activate
+from .attention import attention_op
+from .registration import inference_op
 
-_register = functools.partial(register, differentiable=False)
+E4M3 = torch.float8_e4m3fn
+LARGEST = 448.0
+FRACTION_BITS = 0x7FFFFF  # of fp32
+ROUNDING_MARGIN = 1.25  # x and w may each have grown by a sixteenth
+
+Rows = tuple[Tensor, Tensor, Tensor]  # values, scales and L2 norms
+
+
+def supports(width: int) -> bool:
+    return width % 16 == 0 and 0 < width <= MAX_QUANTIZED_WIDTH
 
 
 def _per_row(x: Tensor) -> Tensor:
     return x.new_empty(x.shape[:-1], dtype=torch.float32)
 
 
-def _like_rows(x: Tensor, *_: object) -> fp8.Rows:
-    return x.new_empty(x.shape, dtype=fp8.E4M3), _per_row(x), _per_row(x)
+def _like_rows(x: Tensor, *_: object) -> Rows:
+    return x.new_empty(x.shape, dtype=E4M3), _per_row(x), _per_row(x)
 
 
-def _like_stacked_rows(matrices: list[Tensor]) -> fp8.Rows:
+def _like_stacked_rows(matrices: list[Tensor]) -> Rows:
     return _like_rows(torch.cat(matrices))
 
 
@@ -31,32 +43,201 @@ def _like_rows_and_sum(x: Tensor, *_: object) -> tuple[Tensor, ...]:
 
 
 def _like_joined_heads(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    values = q.new_empty((*q.shape[:2], q.shape[2] * q.shape[3]), dtype=fp8.E4M3)
+    values = q.new_empty((*q.shape[:2], q.shape[2] * q.shape[3]), dtype=E4M3)
     return values, _per_row(values)
 
 
-def _like_product(x: Tensor, x_scales: Tensor, weight: Tensor, *others: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=fp8.output_dtype(others[-1]))
+def _like_output(x: Tensor, x_scales: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=output_dtype(others[-1]))
 
 
 def _like_qkv(x: Tensor, x_scales: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    return tuple(_like_product(x, x_scales, weight, others[-1]) for weight in others[:9:3])
+    return tuple(_like_output(x, x_scales, weight, others[-1]) for weight in others[:9:3])
 
 
-def _like_quantized_product(
+def _like_quantized_output(
     x: Tensor, x_scales: Tensor, x_norms: Tensor, weight: Tensor, *_: object
 ) -> tuple[Tensor, Tensor]:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=fp8.E4M3), _per_row(x)
+    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=E4M3), _per_row(x)
 
 
-quantize = _register(fp8.quantize, _like_rows)
-quantize_stack = _register(fp8.quantize_stack, _like_stacked_rows)
-rmsnorm_fp8 = _register(fp8.rmsnorm_fp8, _like_rows)
-add_rmsnorm_fp8 = _register(fp8.add_rmsnorm_fp8, _like_rows_and_sum)
-adaln_fp8 = _register(fp8.adaln_fp8, _like_rows)
-attention_fp8 = _register(fp8.attention_fp8, _like_joined_heads)
+def output_dtype(float16: bool) -> torch.dtype:
+    return torch.float16 if float16 else torch.bfloat16
 
-linear_fp8 = _register(fp8.linear_fp8, _like_product)
-linear_qkv_fp8 = _register(fp8.linear_qkv_fp8, _like_qkv)
-linear_glu_fp8 = _register(fp8.linear_glu_fp8, _like_product)
-linear_to_fp8 = _register(fp8.linear_to_fp8, _like_quantized_product)
+
+def _scale_for(largest: Tensor) -> Tensor:
+    """A normal number, so that its inverse is finite and zeros stay zeros."""
+    return (largest * (1 / LARGEST)).clamp(min=torch.finfo(torch.float32).tiny)
+
+
+def _round(scaled: Tensor) -> Tensor:
+    return scaled.clamp(-LARGEST, LARGEST).to(E4M3)
+
+
+def _quantize(x: Tensor, dtype: torch.dtype) -> Rows:
+    if dtype == torch.float32:
+        raise ValueError("x must be float16 or bfloat16")
+    if x.dim() == 0 or not supports(x.shape[-1]):
+        raise ValueError(f"x must end in a multiple of 16, up to {MAX_QUANTIZED_WIDTH}")
+    scales = _scale_for(x.abs().amax(-1).float())
+    scaled = x.float() * scales.reciprocal()[..., None]
+    return _round(scaled), scales, scaled.norm(dim=-1) * scales
+
+
+@inference_op(_like_rows)
+def quantize(x: Tensor) -> Rows:
+    return _quantize(x, x.dtype)
+
+
+@inference_op(_like_stacked_rows)
+def quantize_stack(matrices: list[Tensor]) -> Rows:
+    if not 0 < len(matrices) <= MAX_STACKED_MATRICES:
+        raise ValueError(f"matrices must be 1 to {MAX_STACKED_MATRICES}")
+    return quantize.reference(torch.cat(matrices))
+
+
+@inference_op(_like_rows)
+def rmsnorm_fp8(x: Tensor, weight: Tensor | None, eps: float) -> Rows:
+    return _quantize(norms.normalize(x, weight, eps), x.dtype)
+
+
+@inference_op(_like_rows_and_sum)
+def add_rmsnorm_fp8(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, ...]:
+    total = norms.gated_add.reference(x, residual, None, None)
+    return (*rmsnorm_fp8.reference(total, weight, eps), total)
+
+
+@inference_op(_like_rows)
+def adaln_fp8(
+    x: Tensor,
+    scale: Tensor,
+    scale_table: Tensor,
+    shift: Tensor,
+    shift_table: Tensor,
+    weight: Tensor | None,
+    eps: float,
+) -> Rows:
+    return _quantize(
+        norms.adaln_op.reference(x.float(), scale, scale_table, shift, shift_table, weight, eps, False),
+        x.dtype,
+    )
+
+
+@inference_op(_like_joined_heads)
+def attention_fp8(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool
+) -> tuple[Tensor, Tensor]:
+    """The heads side by side. If they average all of v, a sample's scale is the power of two that fits v."""
+    if mask is not None or causal:
+        return quantize.reference(
+            attention_op.reference(q, k, v, mask, None, scale, causal, 0, False, 0)[0].flatten(2)
+        )[:2]
+    magnitudes = v.flatten(1).float().abs().nan_to_num(nan=0.0, posinf=math.inf)
+    least = _scale_for(torch.nn.functional.pad(magnitudes, (0, 1)).amax(1))
+    scales = ((least.view(torch.int32) + FRACTION_BITS) & ~FRACTION_BITS).view(torch.float32)
+    out = attention_op.reference(q.float(), k.float(), v.float(), None, None, scale, False, 0, False, 0)[
+        0
+    ].flatten(2)
+    return _round(out / scales[:, None, None]), scales[:, None].expand(out.shape[:2])
+
+
+def _project(
+    x: Tensor,
+    x_scales: Tensor | None,
+    weight: Tensor,
+    weight_scales: Tensor | None,
+    bias: Tensor | None,
+    activation: int,
+    float16: bool,
+) -> Tensor:
+    """An operand that comes without scales is a 16-bit one."""
+    if x_scales is None:
+        x, x_scales, _ = quantize.reference(x)
+    if weight_scales is None:
+        weight, weight_scales, _ = quantize.reference(weight)
+    checks.require(len(weight) % 8 == 0, "weight", "have a multiple of 8 rows")
+    with torch.autocast(x.device.type, enabled=False):
+        out = x.float() @ weight.float().T * x_scales[..., None] * weight_scales
+    if bias is not None:
+        out = out + bias.float()
+    return activate(out.to(output_dtype(float16)).float(), activation)
+
+
+@inference_op(_like_output)
+def linear_fp8(
+    x: Tensor,
+    x_scales: Tensor | None,
+    weight: Tensor,
+    weight_scales: Tensor | None,
+    bias: Tensor | None,
+    activation: int,
+    gate: Tensor | None,
+    gate_table: Tensor | None,
+    residual: Tensor | None,
+    float16: bool,
+) -> Tensor:
+    values = _project(x, x_scales, weight, weight_scales, bias, activation, float16)
+    return norms.gate_and_add(values, gate, gate_table, residual).to(output_dtype(float16))
+
+
+@inference_op(_like_qkv)
+def linear_qkv_fp8(
+    x: Tensor,
+    x_scales: Tensor | None,
+    q_weight: Tensor,
+    q_scales: Tensor | None,
+    q_bias: Tensor | None,
+    k_weight: Tensor,
+    k_scales: Tensor | None,
+    k_bias: Tensor | None,
+    v_weight: Tensor,
+    v_scales: Tensor | None,
+    v_bias: Tensor | None,
+    float16: bool,
+) -> tuple[Tensor, ...]:
+    return tuple(
+        _project(x, x_scales, *each, NO_ACTIVATION, float16).to(output_dtype(float16))
+        for each in ((q_weight, q_scales, q_bias), (k_weight, k_scales, k_bias), (v_weight, v_scales, v_bias))
+    )
+
+
+@inference_op(_like_output)
+def linear_glu_fp8(
+    x: Tensor,
+    x_scales: Tensor | None,
+    gate_weight: Tensor,
+    gate_scales: Tensor | None,
+    gate_bias: Tensor | None,
+    up_weight: Tensor,
+    up_scales: Tensor | None,
+    up_bias: Tensor | None,
+    activation: int,
+    float16: bool,
+) -> Tensor:
+    gate = _project(x, x_scales, gate_weight, gate_scales, gate_bias, activation, float16)
+    up = _project(x, x_scales, up_weight, up_scales, up_bias, NO_ACTIVATION, float16)
+    return (gate * up).to(output_dtype(float16))
+
+
+@inference_op(_like_quantized_output)
+def linear_to_fp8(
+    x: Tensor,
+    x_scales: Tensor | None,
+    x_norms: Tensor | None,
+    weight: Tensor,
+    weight_scales: Tensor | None,
+    weight_norms: Tensor | None,
+    bias: Tensor | None,
+    activation: int,
+    float16: bool,
+) -> tuple[Tensor, Tensor]:
+    """A row's scale comes from a bound on its values: |x| |w| + |b|."""
+    if x_scales is None or x_norms is None:
+        x, x_scales, x_norms = quantize.reference(x)
+    if weight_scales is None or weight_norms is None:
+        weight, weight_scales, weight_norms = quantize.reference(weight)
+    checks.require(len(weight) % 16 == 0, "weight", "have a multiple of 16 rows")
+    largest_bias = 0.0 if bias is None else bias.abs().amax().float()
+    scales = _scale_for(ROUNDING_MARGIN * (x_norms * weight_norms.amax() + largest_bias))
+    values = _project(x, x_scales, weight, weight_scales, bias, activation, float16)
+    return _round(values / scales[..., None]), scales

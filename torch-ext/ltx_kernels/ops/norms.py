@@ -1,13 +1,20 @@
 """Norms over the last dimension, and the residual adds and modulation around them.
 
-Results have x's dtype. Weights, biases, scales and shifts may have any supported dtype.
+Results have x's dtype. Weights, biases, scales and shifts may have any supported dtype. In a backward op,
+bit i of `wanted` asks for the gradient of parameter i; one that is not asked for is empty.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from . import checks, unchecked
+from ..dispatch import limits
+from . import checks
+from .registration import Backward, backward_op, like_first, like_first_two, op
 
 
 def _check_norm(x: Tensor, weight: Tensor | None, eps: float) -> float:
@@ -19,7 +26,7 @@ def _check_norm(x: Tensor, weight: Tensor | None, eps: float) -> float:
 def rmsnorm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """`x / sqrt(mean(x^2) + eps) * weight`."""
     eps = _check_norm(x, weight, eps)
-    return unchecked.rmsnorm(x, weight, eps)
+    return rmsnorm_op(x, weight, eps)
 
 
 def add_rmsnorm(
@@ -28,7 +35,7 @@ def add_rmsnorm(
     """`(rmsnorm(x + residual), x + residual)`; residual has x's shape and dtype."""
     eps = _check_norm(x, weight, eps)
     checks.twin("residual", residual, x)
-    return unchecked.add_rmsnorm(x, residual, weight, eps)
+    return add_rmsnorm_op(x, residual, weight, eps)
 
 
 def layernorm(
@@ -37,7 +44,7 @@ def layernorm(
     """`(x - mean) / sqrt(variance + eps) * weight + bias`."""
     eps = _check_norm(x, weight, eps)
     checks.one_row("bias", bias, x)
-    return unchecked.layernorm(x, weight, bias, eps)
+    return layernorm_op(x, weight, bias, eps)
 
 
 def adaln(
@@ -58,4 +65,316 @@ def adaln(
         checks.beside(name, modulation, x)
         checks.broadcasts(name, modulation, x.shape)
     checks.one_of("norm", norm, ("rms", "layer"))
-    return unchecked.adaln(x, scale, None, shift, None, weight, eps, norm == "layer")
+    return adaln_op(x, scale, None, shift, None, weight, eps, norm == "layer")
+
+
+def normalize(x: Tensor, weight: Tensor | None, eps: float, centered: bool = False) -> Tensor:
+    """In fp32, not yet rounded."""
+    values = x.float()
+    if centered:
+        values = values - values.mean(-1, keepdim=True)
+    values = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
+    return values if weight is None else values * weight.float()
+
+
+def _plus(values: Tensor, extra: Tensor | None) -> Tensor:
+    return values.float() if extra is None else values.float() + extra.float()
+
+
+def gate_and_add(
+    values: Tensor, gate: Tensor | None, gate_table: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    """In fp32, not yet rounded."""
+    return _plus(values if gate is None else values.float() * _plus(gate, gate_table), residual)
+
+
+def _times(values: Tensor, factor: Tensor | None) -> Tensor:
+    return values if factor is None else values * factor.float()
+
+
+def _sums(
+    like: Tensor, wanted: int, terms: Sequence[tuple[Tensor | None, Callable[[], Tensor]]]
+) -> list[Tensor]:
+    """Each parameter's term, summed over the rows that share the parameter."""
+    return [
+        term().sum_to_size(parameter.shape).to(parameter.dtype, copy=True)
+        if parameter is not None and wanted >> index & 1
+        else like.new_empty(0)
+        for index, (parameter, term) in enumerate(terms)
+    ]
+
+
+def _through_norm(grad: Tensor, x: Tensor, eps: float, centered: bool) -> tuple[Tensor, Tensor]:
+    """From the gradient of `norm(x)` to that of x. Also returns `norm(x)`."""
+    values = x.float()
+    if centered:
+        values = values - values.mean(-1, keepdim=True)
+    inverse_rms = torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
+    normed = values * inverse_rms
+    rest = grad - grad.mean(-1, keepdim=True) if centered else grad
+    return (rest - normed * (grad * normed).mean(-1, keepdim=True)) * inverse_rms, normed
+
+
+def _like_wanted(grad: Tensor, wanted: int, *parameters: Any) -> list[Tensor]:
+    return [
+        like_first(each) if wanted >> bit & 1 else grad.new_empty(0) for bit, each in enumerate(parameters)
+    ]
+
+
+def _like_norm(grad: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    _, _, weight, bias, _, _, wanted = others
+    return (like_first(grad), *_like_wanted(grad, wanted, weight, bias))
+
+
+def _like_adaln(grad: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    _, _, _, gate, *parameters, _, _, wanted = others
+    grad_update = grad.new_empty(0 if gate is None else grad.shape)
+    return (grad_update, like_first(grad), *_like_wanted(grad, wanted, gate, *parameters))
+
+
+def _like_gated_add(grad: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    _, gate, gate_table, wanted = others
+    return (like_first(grad), *_like_wanted(grad, wanted, gate, gate_table))
+
+
+@backward_op(_like_norm)
+def norm_backward(
+    grad: Tensor,
+    grad_sum: Tensor | None,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool,
+    wanted: int,
+) -> tuple[Tensor, ...]:
+    """Of x, the weight and the bias. After a residual, x is the sum, which has a gradient of its own."""
+    wide = grad.float()
+    grad_x, normed = _through_norm(_times(wide, weight), x, eps, centered)
+    terms = [(weight, lambda: wide * normed), (bias, lambda: wide)]
+    return (_plus(grad_x, grad_sum).to(grad.dtype), *_sums(grad, wanted, terms))
+
+
+@backward_op(_like_adaln)
+def adaln_backward(
+    grad: Tensor,
+    grad_sum: Tensor | None,
+    x: Tensor,
+    update: Tensor | None,
+    gate: Tensor | None,
+    gate_table: Tensor | None,
+    scale: Tensor,
+    scale_table: Tensor | None,
+    shift: Tensor,
+    shift_table: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    centered: bool,
+    wanted: int,
+) -> tuple[Tensor, ...]:
+    """Of the gated update, x and the seven parameters. Only the gate's gradient needs the update."""
+    wide = grad.float()
+    gained = wide * (1 + _plus(scale, scale_table))
+    grad_x, normed = _through_norm(_times(gained, weight), x, eps, centered)
+    grad_x = _plus(grad_x, grad_sum)
+    terms = [
+        *((each, lambda: _times(grad_x, update)) for each in (gate, gate_table)),
+        *((each, lambda: _times(wide, weight) * normed) for each in (scale, scale_table)),
+        *((each, lambda: wide) for each in (shift, shift_table)),
+        (weight, lambda: gained * normed),
+    ]
+    grad_update = grad.new_empty(0) if gate is None else (grad_x * _plus(gate, gate_table)).to(grad.dtype)
+    return (grad_update, grad_x.to(grad.dtype), *_sums(grad, wanted, terms))
+
+
+@backward_op(_like_gated_add)
+def gated_add_backward(
+    grad: Tensor, update: Tensor | None, gate: Tensor, gate_table: Tensor, wanted: int
+) -> tuple[Tensor, ...]:
+    """Of the update, the gate and its table. The residual's is `grad`."""
+    wide = grad.float()
+    terms = [(each, lambda: _times(wide, update)) for each in (gate, gate_table)]
+    return ((wide * _plus(gate, gate_table)).to(grad.dtype), *_sums(grad, wanted, terms))
+
+
+def _is_wanted(parameter: Tensor | None) -> bool:
+    return parameter is not None and parameter.requires_grad
+
+
+def _wanted(*parameters: Tensor | None) -> int:
+    return sum(_is_wanted(each) << bit for bit, each in enumerate(parameters))
+
+
+def _serves_runs(parameter: Tensor, x: Tensor) -> bool:
+    """Whether the rows of x that share a row of the parameter are neighbours."""
+    own_sizes = (1,) * (x.dim() - parameter.dim()) + parameter.shape[:-1]
+    varies = [bool(own != 1) for own, full in zip(own_sizes, x.shape) if full != 1]
+    return varies == sorted(varies, reverse=True)
+
+
+def _supports_backward(x: Tensor, *, alike: tuple[Any, ...] = (), beside: tuple[Any, ...] = ()) -> bool:
+    """Of the parameters, those that are `alike` must have x's dtype."""
+    return (
+        limits.has_whole_vectors(x)
+        and x.shape[-1] * x.element_size() <= limits.MAX_BACKWARD_ROW_BYTES
+        and all(each is None or each.dtype == x.dtype for each in alike)
+        and all(
+            each.shape[-1:] == x.shape[-1:] and (not each.requires_grad or _serves_runs(each, x))
+            for each in (*alike, *beside)
+            if each is not None
+        )
+    )
+
+
+def norm_gradient(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centered: bool
+) -> Backward | None:
+    if not _supports_backward(x, beside=(weight, bias)):
+        return None
+    return Backward(norm_backward, (None, x, weight, bias, eps, centered, _wanted(weight, bias)))
+
+
+def _rmsnorm_gradient(out: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> Backward | None:
+    return norm_gradient(x, weight, None, eps, centered=False)
+
+
+def _layernorm_gradient(
+    out: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Backward | None:
+    return norm_gradient(x, weight, bias, eps, centered=True)
+
+
+def _add_rmsnorm_gradient(
+    outputs: tuple[Tensor, Tensor], x: Tensor, residual: Tensor, weight: Tensor | None, eps: float
+) -> Backward | None:
+    """Keeps the inputs, not their sum: callers may go on adding to that in place."""
+    if residual.shape != x.shape or not _supports_backward(x, beside=(weight,)):
+        return None
+    return Backward(_add_rmsnorm_backward, (x, residual, weight, None, eps, False, _wanted(weight)))
+
+
+def _add_rmsnorm_backward(
+    grad: Tensor, grad_sum: Tensor, x: Tensor, residual: Tensor, *others: Any
+) -> tuple[Tensor, ...]:
+    grad_sum, grad_weight, _ = norm_backward(grad, grad_sum, x + residual, *others)
+    return grad_sum, grad_sum, grad_weight
+
+
+def _adaln_gradient(out: Tensor, x: Tensor, *others: Any) -> Backward | None:
+    saved = _saved_for_modulation(x, None, None, None, *others)
+    return None if saved is None else Backward(_adaln_backward, saved)
+
+
+def _adaln_backward(grad: Tensor, *saved: Any) -> tuple[Tensor, ...]:
+    _, grad_x, _, _, *of_parameters = _add_adaln_backward(grad, None, *saved)
+    return (grad_x, *of_parameters)
+
+
+def _add_adaln_gradient(
+    outputs: tuple[Tensor, Tensor], x: Tensor, residual: Tensor, *others: Any
+) -> Backward | None:
+    saved = _saved_for_modulation(outputs[1], x, *others) if residual.shape == x.shape else None
+    return None if saved is None else Backward(_add_adaln_backward, saved)
+
+
+def _saved_for_modulation(x: Tensor, update: Tensor | None, *others: Any) -> tuple[object, ...] | None:
+    *parameters, eps, centered = others
+    gate, gate_table, scale, scale_table, shift, shift_table, weight = parameters
+    if not _supports_backward(
+        x, alike=(gate, gate_table, scale, scale_table), beside=(shift, shift_table, weight)
+    ):
+        return None
+    if gate is not None and _is_wanted(weight):  # a thread has registers for three sums
+        return None
+    summed_shift = None if _is_per_row(shift, x) else shift
+    wanted = _wanted(gate, gate_table, scale, scale_table, summed_shift, shift_table, weight)
+    return (x, update if _wanted(gate, gate_table) else None, *parameters, eps, centered, wanted)
+
+
+def _is_per_row(parameter: Tensor, x: Tensor) -> bool:
+    return bool(parameter.numel() == x.numel())
+
+
+def _add_adaln_backward(grad: Tensor, grad_sum: Tensor | None, *saved: Any) -> tuple[Tensor, ...]:
+    x, _, gate, _, _, _, shift = saved[:7]
+    grad_update, grad_x, *middle, grad_shift, grad_shift_table, grad_weight = adaln_backward(
+        grad, grad_sum, *saved
+    )
+    if _is_per_row(shift, x):
+        grad_shift = grad.reshape(shift.shape)
+    return (
+        grad_x if gate is None else grad_update,
+        grad_x,
+        *middle,
+        grad_shift,
+        grad_shift_table,
+        grad_weight,
+    )
+
+
+def _gated_add_gradient(
+    out: Tensor, x: Tensor, residual: Tensor, gate: Tensor, gate_table: Tensor
+) -> Backward | None:
+    if residual.shape != x.shape or not _supports_backward(x, alike=(gate, gate_table)):
+        return None
+    wanted = _wanted(gate, gate_table)
+    return Backward(_gated_add_backward, (x if wanted else None, gate, gate_table, wanted))
+
+
+def _gated_add_backward(grad: Tensor, *saved: Any) -> tuple[Tensor, ...]:
+    grad_update, *of_parameters = gated_add_backward(grad, *saved)
+    return (grad_update, grad, *of_parameters)
+
+
+@op(gradient=_gated_add_gradient)
+def gated_add(x: Tensor, residual: Tensor, gate: Tensor | None, gate_table: Tensor | None) -> Tensor:
+    return gate_and_add(x, gate, gate_table, residual).to(x.dtype)
+
+
+@op(gradient=_rmsnorm_gradient)
+def rmsnorm_op(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return normalize(x, weight, eps).to(x.dtype)
+
+
+@op(like_first_two, gradient=_add_rmsnorm_gradient)
+def add_rmsnorm_op(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+    total = gated_add.reference(x, residual, None, None)
+    return rmsnorm_op.reference(total, weight, eps), total
+
+
+@op(gradient=_layernorm_gradient)
+def layernorm_op(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    return _plus(normalize(x, weight, eps, centered=True), bias).to(x.dtype)
+
+
+@op(gradient=_adaln_gradient)
+def adaln_op(
+    x: Tensor,
+    scale: Tensor,
+    scale_table: Tensor | None,
+    shift: Tensor,
+    shift_table: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    centered: bool,
+) -> Tensor:
+    values = normalize(x, weight, eps, centered)
+    return (values * (1 + _plus(scale, scale_table)) + _plus(shift, shift_table)).to(x.dtype)
+
+
+@op(like_first_two, gradient=_add_adaln_gradient)
+def add_adaln(
+    x: Tensor,
+    residual: Tensor,
+    gate: Tensor | None,
+    gate_table: Tensor | None,
+    scale: Tensor,
+    scale_table: Tensor | None,
+    shift: Tensor,
+    shift_table: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    centered: bool,
+) -> tuple[Tensor, Tensor]:
+    total = gated_add.reference(x, residual, gate, gate_table)
+    return adaln_op.reference(total, scale, scale_table, shift, shift_table, weight, eps, centered), total

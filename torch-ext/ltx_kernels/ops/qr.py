@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..reference import qr as reference
-from ..reference.qr import MODES
-from . import arch, checks, paths
-from .registration import is_transformed, register
+from ..dispatch import arch, rules
+from . import checks
+from .registration import inference_op, is_transformed, op
 
-# A matrix that is too tall for the chip takes a launch for each column. Past these sizes, fewer than
-# MIN_TALL_BATCH of them are faster in PyTorch.
-MIN_TALL_BATCH = 4
-MAX_HOPPER_ROWS, MAX_HOPPER_REFLECTORS = 2**18, 8192
-MAX_OTHER_ROWS = 512
+MODES = ("reduced", "complete", "r")
 
 
 class Reflectors(NamedTuple):
@@ -45,8 +39,16 @@ def _like_factors(a: Tensor, mode: int, *_: object) -> tuple[Tensor, Tensor]:
     return q, _new(a, inner, columns)
 
 
-_geqrf = register(reference.geqrf, _like_reflectors, differentiable=False)
-_qr = register(reference.qr, _like_factors)
+@inference_op(_like_reflectors)
+def geqrf_op(a: Tensor, arch: int) -> tuple[Tensor, Tensor]:
+    packed, tau = torch.geqrf(a.float())
+    return packed.contiguous(), tau.contiguous()
+
+
+@op(_like_factors)
+def qr_op(a: Tensor, mode: int, arch: int) -> tuple[Tensor, Tensor]:
+    q, r = torch.linalg.qr(a.float(), MODES[mode])
+    return q.contiguous(), r.contiguous()
 
 
 def _gradient(q: Tensor, r: Tensor, q_grad: Tensor, r_grad: Tensor) -> Tensor:
@@ -66,7 +68,7 @@ class _QrFromFactors(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, mode: int, forced_arch: int) -> tuple[Tensor, Tensor]:
-        q, r = _qr(a, mode, forced_arch)
+        q, r = qr_op(a, mode, forced_arch)
         ctx.save_for_backward(q, r)
         ctx.mode, ctx.dtype = MODES[mode], a.dtype
         return q, r
@@ -78,34 +80,23 @@ class _QrFromFactors(torch.autograd.Function):
             return _gradient(q, r, *grads).to(ctx.dtype), None, None
 
 
-def _is_faster_in_pytorch(a: Tensor) -> bool:
-    *batch, rows, columns = a.shape
-    if paths.major(a.device) == paths.HOPPER:
-        is_too_tall = rows > MAX_HOPPER_ROWS or min(rows, columns) > MAX_HOPPER_REFLECTORS
-    else:
-        is_too_tall = rows > MAX_OTHER_ROWS
-    return is_too_tall and math.prod(batch) < MIN_TALL_BATCH
-
-
 def _takes_our_kernels(a: Tensor) -> bool:
-    if is_transformed() or (a.is_cuda and not paths.is_forced("qr") and _is_faster_in_pytorch(a)):
-        return False
-    return paths.takes("qr", a.device)
+    return not is_transformed() and rules.takes_our_qr(a)
 
 
 def geqrf(a: Tensor) -> Reflectors:
     """As `torch.geqrf`, in fp32: R with the reflectors packed below it, and `tau`. It has no gradient."""
     checks.floating("a", a, min_dims=2)
-    return Reflectors(*(_geqrf if _takes_our_kernels(a) else reference.geqrf)(a, arch.forced))
+    return Reflectors(*(geqrf_op if _takes_our_kernels(a) else geqrf_op.reference)(a, arch.forced))
 
 
 def qr(a: Tensor, mode: str = "reduced") -> Factors:
     """As `torch.linalg.qr`, in fp32; `mode` is "reduced", "complete" or "r"."""
     checks.floating("a", a, min_dims=2)
     checks.one_of("mode", mode, MODES)
-    function = _qr if _takes_our_kernels(a) else reference.qr
+    function = qr_op if _takes_our_kernels(a) else qr_op.reference
     # Where there is no gradient, the reference's backward says why.
     has_gradient = mode == "reduced" or (mode == "complete" and a.shape[-2] <= a.shape[-1])
-    if function is _qr and has_gradient and a.requires_grad and torch.is_grad_enabled():
+    if function is qr_op and has_gradient and a.requires_grad and torch.is_grad_enabled():
         function = _QrFromFactors.apply
     return Factors(*function(a, MODES.index(mode), arch.forced))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._ops import add_op_namespace_prefix, ops
-from . import paths
+from ..dispatch import arch, paths
 
 HAS_CUDA_KERNELS = torch._C._dispatch_has_kernel_for_dispatch_key(add_op_namespace_prefix("rmsnorm"), "CUDA")
 CPU_VARIANT = "this is the CPU variant of ltx-kernels, which has no CUDA kernels"
@@ -31,18 +31,48 @@ def like_first_two(x: Tensor, y: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), y.new_empty(y.shape)
 
 
-def register(
-    reference: Callable[..., Any],
+def op(
     fake: Callable[..., Any] = like_first,
     *,
-    differentiable: bool = True,
     gradient: Callable[..., Backward | None] | None = None,
-) -> Callable[..., Any]:
-    """Returns a function that calls the op, which has the name and the arguments of `reference`.
+    path: str | None = None,
+) -> Callable[[Callable[..., Any]], Any]:
+    """Turns a reference into a call of the op of its name, less any `_op`. `.reference` is the function.
 
-    `gradient(output, *inputs)` offers backward kernels for a call. Without them, the reference is run again.
+    The call checks nothing: at small sizes a step is bound by Python. The reference is the op's CPU kernel,
+    and refuses what the CUDA kernel does. `gradient(output, *inputs)` offers backward kernels for a call;
+    without them, the reference is run again. With `path`, the call supplies the last argument, `arch`.
     """
-    name = add_op_namespace_prefix(reference.__name__)
+    return lambda reference: _register(reference, fake, True, gradient, path)
+
+
+def inference_op(fake: Callable[..., Any] = like_first) -> Callable[[Callable[..., Any]], Any]:
+    return lambda reference: _register(reference, fake, False, None)
+
+
+def backward_op(fake: Callable[..., Any] = like_first) -> Callable[[Callable[..., Any]], Any]:
+    def register(reference: Callable[..., Any]) -> Any:
+        kernel = _register(reference, fake, False, None)
+
+        def call(*args: object) -> Any:
+            """A gradient that is to be differentiated in turn has to come from PyTorch's own ops."""
+            return reference(*args) if torch.is_grad_enabled() else kernel(*args)
+
+        vars(call)["reference"] = reference
+        return call
+
+    return register
+
+
+def _register(
+    reference: Callable[..., Any],
+    fake: Callable[..., Any],
+    differentiable: bool,
+    gradient: Callable[..., Backward | None] | None,
+    path: str | None = None,
+) -> Callable[..., Any]:
+    short_name = reference.__name__.removesuffix("_op")
+    name, overload = add_op_namespace_prefix(short_name), getattr(ops, short_name).default
 
     def from_reference(*args: object) -> Any:
         result = reference(*args)
@@ -58,41 +88,42 @@ def register(
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if not differentiable:
-            raise NotImplementedError(f"{reference.__name__} has no gradient")
+            raise NotImplementedError(f"{short_name} has no gradient")
         return _run_kernels(ctx, grads) if ctx.kernels else _recompute_gradients(reference, ctx, grads)
+
+    def call(*args: Any) -> Any:
+        if path is not None:
+            args = (*args, arch.choose(path, args[0]))
+        if is_transformed():
+            return from_reference(*args)
+        try:
+            if torch.is_grad_enabled() or torch.compiler.is_compiling():
+                return overload(*args)
+            with torch._C._AutoDispatchBelowAutograd():  # spares a round trip through Python
+                return overload._op(*args)
+        except RuntimeError as error:
+            _raise_with_its_type(error)
+            raise
 
     torch.library.impl(name, "CPU", from_reference)
     if not HAS_CUDA_KERNELS:
         torch.library.impl(name, "CUDA", _refuse_cuda)
     torch.library.register_fake(name, fake)
-    op = getattr(ops, reference.__name__).default
-    if op._schema.is_mutable:  # PyTorch takes no backward for such an op, not even one that raises
-        return _refusing_gradients(op, reference.__name__)
+    if overload._schema.is_mutable:  # PyTorch takes no backward for such an op, not even one that raises
+        return _refusing_gradients(overload, short_name)
     torch.library.register_autograd(name, backward, setup_context=save)
-
-    def call(*args: object) -> Any:
-        if is_transformed():
-            return from_reference(*args)
-        try:
-            if torch.is_grad_enabled() or torch.compiler.is_compiling():
-                return op(*args)
-            with torch._C._AutoDispatchBelowAutograd():  # spares a round trip through Python
-                return op(*args)
-        except RuntimeError as error:
-            _raise_with_its_type(error)
-            raise
-
+    vars(call)["reference"] = reference
     return call
 
 
-def _refusing_gradients(op: Callable[..., Any], name: str) -> Callable[..., Any]:
+def _refusing_gradients(overload: Callable[..., Any], name: str) -> Callable[..., Any]:
     def call(*args: object) -> Any:
         if is_transformed() or (
             torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in args)
         ):
             raise NotImplementedError(f"{name} has no gradient")
         try:
-            return op(*args)
+            return overload(*args)
         except RuntimeError as error:
             _raise_with_its_type(error)
             raise

@@ -1,0 +1,79 @@
+"""The blocks fit models that are not shaped like LTX-Video. Each family here is declared by the test."""
+
+import copy
+
+import pytest
+import torch
+from diffusers.models.normalization import FP32LayerNorm, RMSNorm
+from diffusers.models.transformers import transformer_qwenimage, transformer_wan
+
+from tests.accuracy import assert_model_accurate
+from tests.models.subjects import assert_matches, counted
+
+
+def name_of(cls):
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+@pytest.fixture
+def wan(k, monkeypatch):
+    """Wan's block, whose modulation is in fp32."""
+    fused, declare, layers = k.fused, k.patching.patch, k.models.diffusers.layers
+
+    @declare.patch("residual + norm + modulation", "scale_shift_table norm1 attn1 norm2 attn2 norm3 ffn")
+    def block(self, hidden_states, encoder_hidden_states, temb, rotary_emb):
+        embedding = temb if temb.dim() == 4 else temb[:, None]
+        shift1, scale1, gate1, shift2, scale2, gate2 = fused.modulations(
+            embedding, self.scale_shift_table[0], in_fp32=True
+        )
+        update = fused.call(
+            self.attn1, fused.norm_modulate(self.norm1, hidden_states, scale1, shift1), None, None, rotary_emb
+        )
+        x = fused.add(hidden_states, update, gate1)
+        x = fused.add(x, fused.call(self.attn2, fused.call(self.norm2, x), encoder_hidden_states, None, None))
+        return fused.add(x, fused.call(self.ffn, fused.norm_modulate(self.norm3, x, scale2, shift2)), gate2)
+
+    spec = fused.NormSpec(has_bias=True, centered=True)
+    norm = declare.Patch(fused.norm, "one pass", "weight bias eps normalized_shape", ("inputs",), spec=spec)
+    own = {name_of(transformer_wan.WanTransformerBlock): block}
+    monkeypatch.setattr(
+        k.api, "FAMILIES", (declare.Family("Wan", own, {**layers.LAYERS, name_of(FP32LayerNorm): norm}),)
+    )
+
+
+@pytest.mark.usefixtures("wan")
+@pytest.mark.parametrize("per_token", [False, True])
+@torch.no_grad()
+def test_a_modulation_in_fp32(k, device, per_token):
+    def run(block, dtype):
+        return block(x.to(dtype), text.to(dtype), temb, None)
+
+    stock = transformer_wan.WanTransformerBlock(64, 128, 2, cross_attn_norm=True).to(device, torch.bfloat16)
+    stock.scale_shift_table.data = torch.randn(1, 6, 64, device=device)
+    x, text = torch.randn(2, 2, 40, 64, device=device).bfloat16()
+    temb = torch.randn((2, 40, 6, 64) if per_token else (2, 6, 64), device=device)
+    ours = copy.deepcopy(stock)
+    k.patch(ours, strict=True)
+    result, ops = counted(lambda: run(ours, torch.bfloat16))
+    assert ops["adaln"] + ops["add_adaln"] == 2 and ops["gated_add"] == 2
+    assert_model_accurate(result, run(stock, torch.bfloat16), run(stock.float(), torch.float32))
+
+
+@torch.no_grad()
+def test_a_complex_rope(k, device):
+    blocks, norm = k.fused.qk_norm_rope, RMSNorm(32, eps=1e-6).to(device)
+    torch.nn.init.normal_(norm.weight)
+    heads = torch.randn(2, 2, 21, 3, 32, device=device)
+    frequencies = torch.polar(torch.ones(21, 16), torch.randn(21, 16)).to(device)
+    expected = [
+        transformer_qwenimage.apply_rotary_emb_qwen(norm(each), frequencies, use_real=False) for each in heads
+    ]
+    patch, marks = k.models.diffusers.layers.RMS_NORM, k.patching.marks
+    marks.set_mark(
+        norm, marks.PatchMark(patch, norm, *marks.vet(patch, norm), k.dispatch.rules.Precision.NATIVE)
+    )
+    result, ops = counted(
+        lambda: blocks.qk_norm_rope([norm, norm], *heads, blocks.rope_of_complex(frequencies))
+    )
+    assert ops == {"norm_rope_qk": 1}
+    assert_matches(list(result), expected)

@@ -1,0 +1,123 @@
+"""Where our kernel is faster than PyTorch's. docs/benchmarks.md has the measurements.
+
+The CPU takes our references wherever it can, so that the code around them runs with no GPU.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import math
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+from . import paths
+from .arch import GEMM
+from .limits import MAX_GEMV_M
+
+
+class Precision(enum.Enum):
+    """Of a model's large GEMMs."""
+
+    NATIVE = "16 bits"
+    FP8 = "FP8"
+
+
+TUNED_HEAD_DIMS = (64, 128)
+# With fewer, a GEMM has too few tiles for a kernel with no split-K.
+MIN_GEMM_M, MIN_GEMM_OUTPUTS = 1024, 1024 * 2048
+# Several layers in one launch have more tiles, and save launches too.
+MIN_JOINT_M, MIN_JOINT_OUTPUTS = 128, 256 * 4096
+MIN_CPU_M = 32  # the reference widens the weights on every call
+MAX_REPLAYED_WORK = 12_000 * 2048**2  # M times the width squared: about 2 ms a block
+
+# A matrix that is too tall for the chip takes a launch for each column. Past these sizes, fewer than
+# MIN_TALL_BATCH of them are faster in PyTorch.
+MIN_TALL_BATCH = 4
+MAX_HOPPER_ROWS, MAX_HOPPER_REFLECTORS = 2**18, 8192
+MAX_OTHER_ROWS = 512
+
+_IS_SHORT_STEP = ContextVar("is_short_step", default=False)
+
+
+def has_tensor_cores(x: Tensor) -> bool:
+    return x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and paths.major(x.device) >= 8)
+
+
+def takes_our_attention(query: Tensor) -> bool:
+    _, queries, _, head_dim = query.shape
+    if query.is_cpu:
+        return head_dim <= max(TUNED_HEAD_DIMS)
+    is_on = queries == 1 or paths.takes("attention", query.device)
+    return head_dim in TUNED_HEAD_DIMS and is_on and has_tensor_cores(query)
+
+
+def takes_our_gemm(like: Tensor, m: int, n: int, layers: int = 1, only_adds: bool = False) -> bool:
+    """For one launch over `layers`, with n outputs together, on an input with the dtype and device of `like`.
+
+    `only_adds` says that a residual is all of the epilogue: in a whole model cuBLAS is then 3% faster.
+    """
+    if not like.is_cuda:
+        return m >= MIN_CPU_M
+    if m <= MAX_GEMV_M:
+        return has_tensor_cores(like)
+    least_m, least_outputs = (
+        (MIN_JOINT_M, MIN_JOINT_OUTPUTS) if layers > 1 else (MIN_GEMM_M, MIN_GEMM_OUTPUTS)
+    )
+    is_faster = m >= least_m and m * n >= least_outputs and not only_adds
+    if not is_faster and (torch.compiler.is_compiling() or not _IS_SHORT_STEP.get()):
+        return False
+    return paths.takes(GEMM, like.device) and has_tensor_cores(like)
+
+
+def takes_fp8(like: Tensor, m: int, n: int, layers: int = 1) -> bool:
+    """For a model that was given that precision."""
+    if torch.is_grad_enabled() or like.dtype == torch.float32:
+        return False
+    if like.is_cuda and (m < MIN_GEMM_M or paths.major(like.device) != paths.HOPPER):
+        return False
+    return takes_our_gemm(like, m, n, layers)
+
+
+def waits_for_python(x: Tensor, precision: Precision) -> bool:
+    """Whether transformer blocks take less time on x than their launches take."""
+    return precision is Precision.FP8 and x.numel() * x.shape[-1] <= MAX_REPLAYED_WORK
+
+
+@contextlib.contextmanager
+def short_step() -> Iterator[None]:
+    """GEMMs of any size are ours: a graph holds only our kernels, and saves more than they lose."""
+    token = _IS_SHORT_STEP.set(True)
+    try:
+        yield
+    finally:
+        _IS_SHORT_STEP.reset(token)
+
+
+def takes_our_qr(a: Tensor) -> bool:
+    if a.is_cuda and not paths.is_forced("qr"):
+        *batch, rows, columns = a.shape
+        if paths.major(a.device) == paths.HOPPER:
+            is_too_tall = rows > MAX_HOPPER_ROWS or min(rows, columns) > MAX_HOPPER_REFLECTORS
+        else:
+            is_too_tall = rows > MAX_OTHER_ROWS
+        if is_too_tall and math.prod(batch) < MIN_TALL_BATCH:
+            return False
+    return paths.takes("qr", a.device)
+
+
+def fp8_skip_reason(gpu: torch.device) -> str | None:
+    if paths.major(gpu) != paths.HOPPER:
+        return "it needs a Hopper GPU"
+    if "fp8" in paths.failed(gpu):
+        return "it FAILED in selftest()"
+    return None if paths.takes(GEMM, gpu) else f"it needs the {GEMM} path, which selftest() switched off"
+
+
+def skip_reason(gpu: torch.device) -> str | None:
+    """Why no patch may run on this GPU: every family uses kernels that have no switch."""
+    failed = [path for path in paths.failed(gpu) if path != "fp8"]
+    return f"{', '.join(failed)} FAILED in selftest() on {gpu}" if failed else None

@@ -1,0 +1,37 @@
+"""The only place that chooses between our kernels and a child's own call, and in which precision.
+
+Each block takes child modules and activations, and always gives the right answer. Most return a `Pending`, so
+that the next block can fold the work into its kernel: a norm or attention is written in FP8 if the GEMM that
+reads it takes that, and a GEMM adds the residual that `add` brings.
+"""
+
+from ..patching.pending import Activation, value
+from .attention import AttentionSpec, attention, qkv
+from .children import call
+from .linear import linear, linear_of_joined
+from .mlp import activate, geglu, glu
+from .norm_modulate import NormSpec, norm, norm_modulate
+from .qk_norm_rope import Rope
+from .residual import Modulation, add, modulations, per_sample
+
+__all__ = [
+    "Activation",
+    "AttentionSpec",
+    "Modulation",
+    "NormSpec",
+    "Rope",
+    "activate",
+    "add",
+    "attention",
+    "call",
+    "geglu",
+    "glu",
+    "linear",
+    "linear_of_joined",
+    "modulations",
+    "norm",
+    "norm_modulate",
+    "per_sample",
+    "qkv",
+    "value",
+]

@@ -1,0 +1,112 @@
+"""From an attention module's input to q, k and v, and from those to the heads side by side."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..dispatch import rules
+from ..ops import attention as ops
+from ..ops import fp8
+from ..patching.guards import are_alike, is_autocast, is_stock_sdpa, needs_gradients
+from ..patching.pending import Activation, value
+from .linear import joint_linear, linear
+from .qk_norm_rope import Rope, qk_norm_rope
+from .quantized import Quantizable, Quantized
+
+
+class AttentionSpec(NamedTuple):
+    """The children that make one stream's q, k and v, by name. Joint attention has one for each stream."""
+
+    projections: tuple[str, ...]  # three, or one whose outputs lie side by side
+    norms: tuple[str, ...] = ()  # of q and of k
+    norms_span_heads: bool = False
+
+
+def qkv(
+    module: Any,
+    spec: AttentionSpec,
+    x: Activation,
+    context: Activation | None = None,
+    *,
+    heads: int = -1,
+    head_dim: int = -1,
+    rope: Rope | None = None,
+    key_rope: Rope | None = None,
+) -> list[Tensor]:
+    """Each `[B, S, H, D]`; give `heads` or `head_dim`. The caller has seen that RoPE `covers` its inputs."""
+    layers = [module._modules[name] for name in spec.projections]
+    if len(layers) == 1:
+        parts = value(linear(module, layers[0], x)).chunk(3, dim=-1)
+    elif context is None:
+        parts = joint_linear(module, layers, x)
+    else:
+        parts = [value(linear(module, layers[0], x)), *joint_linear(module, layers[1:], context)]
+
+    def split(each: Tensor) -> Tensor:
+        return each.reshape(*each.shape[:2], heads, head_dim)
+
+    norms = [module._modules[name] for name in spec.norms]
+    if spec.norms_span_heads:
+        query, key = qk_norm_rope(norms, parts[0], parts[1], rope, key_rope)
+        return [split(query), split(key), split(parts[2])]
+    return [*qk_norm_rope(norms, split(parts[0]), split(parts[1]), rope, key_rope), split(parts[2])]
+
+
+class PendingAttention(Quantizable):
+    """It lets go of q, k and v as soon as it has run."""
+
+    like: Any
+
+    def __init__(self, operands: tuple[Any, ...], scale: float, causal: bool) -> None:
+        self._operands: Any = operands
+        self._scale, self._causal, self.like = scale, causal, operands[0]
+        batch, queries, heads, head_dim = self.like.shape
+        self.shape = (batch, queries, heads * head_dim)
+
+    def value(self) -> Tensor:
+        if self._operands is not None:
+            out = ops.attention_op(*self._operands, None, self._scale, self._causal, 0, False)[0]
+            self.like, self._operands = out.flatten(2), None
+        return self.like
+
+    def quantized(self) -> Quantized | None:
+        if self._operands is None:
+            return None
+        rows = Quantized(self.like.dtype, *fp8.attention_fp8(*self._operands, self._scale, self._causal))
+        self.like = self._operands = None
+        return rows
+
+
+def _is_mask_of_keys(mask: Tensor, query: Tensor) -> bool:
+    return (
+        type(mask) is Tensor
+        and mask.dim() == 4
+        and mask.shape[2] == 1
+        and mask.dtype in (torch.bool, query.dtype)
+        and mask.device == query.device
+    )
+
+
+def attention(
+    query: Tensor, key: Tensor, values: Tensor, mask: Tensor | None, scale: float, causal: bool, stock: Any
+) -> Activation:
+    """SDPA, from `[B, S, H, D]` tensors to `[B, S, H * D]`. `stock()` is the model's own call."""
+    if (
+        ops.supports(query.shape[3])
+        and are_alike(query, key, values)
+        and rules.takes_our_attention(query)
+        and not (is_autocast(query) or needs_gradients(query, key, values, mask))
+        and is_stock_sdpa()
+        and (mask is None or _is_mask_of_keys(mask, query))
+    ):
+        return PendingAttention((query, *align_keys(query, key, values, causal), mask), scale, causal)
+    return stock()
+
+
+def align_keys(query: Tensor, key: Tensor, values: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    """SDPA's causal mask starts at the top left: a static KV cache's prefill has unwritten keys after it."""
+    queries = query.shape[1]
+    return (key[:, :queries], values[:, :queries]) if causal and key.shape[1] > queries else (key, values)

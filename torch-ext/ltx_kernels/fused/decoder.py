@@ -1,0 +1,71 @@
+"""A decoder layer as data, which drives both a prefill's patches and a decoding step's five launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..ops import decode
+from ..ops.activations import NO_ACTIVATION
+from ..ops.attention import attention_op
+from ..ops.gemm import linear_op
+from ..ops.norms import rmsnorm_op
+from .attention import AttentionSpec
+from .linear import Parameters
+
+
+class DecoderSpec(NamedTuple):
+    """The names of a layer's children, and of theirs. Each norm's own spec gives its style."""
+
+    attention_norm: str = "input_layernorm"
+    attention: str = "self_attn"
+    qkv: AttentionSpec = AttentionSpec(("q_proj", "k_proj", "v_proj"))
+    out: str = "o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    mlp: str = "mlp"
+    glu: tuple[str, str, str] = ("gate_proj", "up_proj", "act_fn")
+    down: str = "down_proj"
+    # From the attention module to the number of keys that a query sees, or None. Absent if no layer slides.
+    window: Callable[[Any], int | None] | None = None
+
+
+class StepNorm(NamedTuple):
+    weight: Tensor | None
+    eps: float
+
+
+class StepLayer(NamedTuple):
+    """What a step reads of one layer."""
+
+    attention_norm: StepNorm
+    qkv: tuple[Parameters, ...]
+    head_norms: tuple[StepNorm, ...]  # of q and k, or none
+    scale: float
+    window: int  # 0 for none
+    out: Parameters
+    mlp_norm: StepNorm
+    gate: Parameters
+    up: Parameters
+    activation: int
+    down: Parameters
+
+
+def step_layer(
+    layer: StepLayer, x: Tensor, rope: Any, kv_cache: Any, lengths: Tensor, mask: Tensor | None
+) -> Tensor:
+    """For one token a sample, `[B, width]`, whose key and value go into the KV cache at `lengths - 1`."""
+    q_norm, k_norm = layer.head_norms or (StepNorm(None, 0.0),) * 2
+    projections = [each for pair in layer.qkv for each in pair]
+    query = decode.norm_qkv_append(
+        x, *layer.attention_norm, *projections, q_norm.weight, *k_norm, *rope, *kv_cache, lengths
+    )
+    heads, _ = attention_op(query, *kv_cache, mask, lengths, layer.scale, True, layer.window, False)
+    x = linear_op(heads.flatten(1), *layer.out, NO_ACTIVATION, None, None, x)
+    gated = decode.norm_linear_glu(x, *layer.mlp_norm, *layer.gate, *layer.up, layer.activation)
+    return linear_op(gated, *layer.down, NO_ACTIVATION, None, None, x)
+
+
+def step_logits(x: Tensor, norm: StepNorm, head: Parameters) -> Tensor:
+    return linear_op(rmsnorm_op(x, *norm), *head, NO_ACTIVATION, None, None, None)

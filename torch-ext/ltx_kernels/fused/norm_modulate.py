@@ -1,0 +1,147 @@
+"""A norm, with the residual add before it and the modulation after it, in one kernel."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import fp8, norms
+from ..patching.guards import are_alike, are_beside, bare_mark, is_autocast, parameter
+from ..patching.marks import mark_of
+from ..patching.patch import RUN_STOCK
+from ..patching.pending import Activation, like, value
+from .quantized import Quantizable, Quantized
+from .residual import Modulation, PendingResidual, fits, summed, with_tables
+
+
+class NormSpec(NamedTuple):
+    """How a class normalises the last dimension."""
+
+    eps: str = "eps"  # the attribute
+    has_bias: bool = False  # as an attribute, which may be None
+    centered: bool = False  # LayerNorm, not RMSNorm
+    is_pytorchs: bool = False  # it has a `normalized_shape`, and follows autocast
+    promotes: bool = False  # a wider weight widens the result
+    unit_offset: bool = False  # it scales by `1 + weight`, a sum that must not be rounded
+
+
+class Norm(NamedTuple):
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    centered: bool
+
+
+def _read(module: Any, spec: NormSpec, x: Activation) -> Norm | None:
+    """The module as a norm that keeps x's dtype, if it is one."""
+    weight, eps, kind = parameter(module, "weight"), getattr(module, spec.eps), like(x)
+    bias = parameter(module, "bias") if spec.has_bias else None
+    if spec.is_pytorchs and (eps is None or module.normalized_shape != x.shape[-1:] or is_autocast(kind)):
+        return None
+    if spec.unit_offset or not are_alike(kind, weight, bias) or (bias is not None and not spec.centered):
+        return None
+    return Norm(weight, bias, eps, spec.centered) if weight is None or weight.shape == x.shape[-1:] else None
+
+
+def fusable(module: nn.Module, x: Activation) -> Norm | None:
+    mark = bare_mark(module)
+    return _read(module, mark.spec, x) if mark is not None and type(mark.spec) is NormSpec else None
+
+
+def fusable_rms(module: nn.Module, x: Activation) -> Norm | None:
+    found = fusable(module, x)
+    return None if found is None or found.centered else found
+
+
+class PendingNorm(Quantizable):
+    """`norm(x) * (1 + scale) + shift`. It adds up an x that is pending, for those who use that next."""
+
+    def __init__(
+        self, found: Norm, x: Any, scale: Modulation | None = None, shift: Modulation | None = None
+    ) -> None:
+        self._norm, self._x, self._scale, self._shift = found, x, scale, shift
+        self.shape, self.like = x.shape, like(x)
+
+    def _has_update(self) -> bool:
+        return isinstance(self._x, PendingResidual) and self._x.update is not None
+
+    def value(self) -> Tensor:
+        if self._x is not None:
+            self.like, self._x = self._run(), None
+        return self.like
+
+    def _run(self) -> Tensor:
+        x, scale, shift, (weight, bias, eps, centered) = self._x, self._scale, self._shift, self._norm
+        if scale is not None and shift is not None and self._has_update():
+            terms = with_tables(x.like, x.gate, scale, shift)
+            out, total = norms.add_adaln(x.update, x.like, *terms, weight, eps, centered)
+        elif scale is not None and shift is not None:
+            return norms.adaln_op(value(x), *scale[:2], *shift[:2], weight, eps, centered)
+        elif centered:
+            return norms.layernorm_op(value(x), weight, bias, eps)
+        elif self._has_update() and x.gate is None:
+            out, total = norms.add_rmsnorm_op(x.update, x.like, weight, eps)
+        else:
+            return norms.rmsnorm_op(value(x), weight, eps)
+        x.settle(total, is_private=True)
+        return out
+
+    def quantized(self) -> Quantized | None:
+        x, dtype, (weight, _, eps, centered) = self._x, self.like.dtype, self._norm
+        if x is None or centered:
+            return None
+        if self._scale is not None:
+            if self._has_update():
+                return None
+            terms = with_tables(self.like, self._scale, self._shift)
+            return Quantized(dtype, *fp8.adaln_fp8(value(x), *terms, weight, eps))
+        if not self._has_update() or x.gate is not None:
+            return Quantized(dtype, *fp8.rmsnorm_fp8(value(x), weight, eps))
+        *rows, total = fp8.add_rmsnorm_fp8(x.update, x.like, weight, eps)
+        x.settle(total, is_private=True)
+        return Quantized(dtype, *rows)
+
+
+def _input(x: Activation) -> Activation:
+    return x if isinstance(x, PendingResidual) else value(x)
+
+
+def promoted_rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if weight.dtype == x.dtype or x.dtype == torch.float32:
+        return norms.rmsnorm_op(x, weight, eps)
+    return weight * norms.rmsnorm_op(x, None, eps)
+
+
+def norm(module: Any, x: Any = None, /, **keywords: Any) -> Any:
+    """The patch of every norm with a `NormSpec`."""
+    if keywords:
+        return RUN_STOCK
+    spec, x = mark_of(module).spec, _input(x)
+    found = _read(module, spec, x)
+    if found is not None:
+        return PendingNorm(found, x)
+    weight = module.weight
+    if (
+        not (spec.promotes or spec.unit_offset)
+        or not are_beside(like(x), weight)
+        or weight.shape != x.shape[-1:]
+    ):
+        return RUN_STOCK
+    eps = getattr(module, spec.eps)
+    if spec.promotes:
+        return promoted_rmsnorm(value(x), weight, eps)
+    return norms.adaln_op(value(x), weight, None, torch.zeros_like(weight), None, None, eps, False)
+
+
+def norm_modulate(module: nn.Module, x: Activation, scale: Modulation, shift: Modulation) -> Activation:
+    """`module(x) * (1 + scale) + shift`."""
+    x = _input(x)
+    found = fusable(module, x)
+    if found is not None and found.bias is None and fits(like(x), scale) and fits(like(x), shift):
+        return PendingNorm(found, x, scale, shift)
+    x = value(x)
+    if scale.in_fp32:
+        return (module(x.float()) * (1 + summed(scale)) + summed(shift)).type_as(x)
+    return module(x) * (1 + summed(scale)) + summed(shift)

@@ -1,0 +1,118 @@
+"""The norms of q and k, and RoPE, in one kernel where they span the same columns."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import rope as ops
+from ..ops.checks import can_broadcast
+from ..patching.guards import are_alike, are_beside, is_plain_tensor
+from ..patching.pending import Activation, like, value
+from .children import call
+from .norm_modulate import fusable_rms
+
+# A stock table may carry a copy of itself as `Rope` wants it, made once a step. Whatever makes a new tensor
+# of the table, as context parallelism does, sheds the copy.
+PREPARED = "prepared_for_rope"
+
+
+class Rope(NamedTuple):
+    """Tables that broadcast to `[B, S, H, span]`. Interleaved ones may hold one value a pair."""
+
+    cos: Tensor
+    sin: Tensor
+    span: int  # the columns that turn together: a head's, or all of a token's
+    interleaved: bool
+    promotes: bool = False  # wider tables widen the result
+
+
+def rope_of_pairs(cos: Any, sin: Any) -> Rope | None:
+    """From `[B, S, width]` tables that repeat each value, for all heads together."""
+    if cos.dim() != 3 or cos.shape != sin.shape:
+        return None
+    span = cos.shape[-1]
+    if hasattr(cos, PREPARED) and hasattr(sin, PREPARED):
+        cos, sin = getattr(cos, PREPARED), getattr(sin, PREPARED)
+    return Rope(cos.unsqueeze(2), sin.unsqueeze(2), span, True)
+
+
+def prepare_pairs(table: Tensor, source: Tensor) -> Tensor:
+    """For `rope_of_pairs`. `source` is the table, or what that is an expanded view of."""
+    if source.shape[-1] % 2 == 0:
+        setattr(table, PREPARED, source[..., ::2].contiguous())
+    return table
+
+
+def _for_both_halves(table: Tensor) -> Tensor:
+    return torch.cat([table.transpose(1, 2)] * 2, dim=-1)
+
+
+def rope_of_halves(cos: Any, sin: Any) -> Rope | None:
+    """From `[B, H, S, head_dim / 2]` tables."""
+    if cos.dim() != 4 or cos.shape != sin.shape:
+        return None
+    tables = [
+        getattr(each, PREPARED) if hasattr(each, PREPARED) else _for_both_halves(each) for each in (cos, sin)
+    ]
+    return Rope(tables[0], tables[1], 2 * cos.shape[-1], False)
+
+
+def prepare_halves(table: Tensor) -> Tensor:
+    setattr(table, PREPARED, _for_both_halves(table))
+    return table
+
+
+def rope_of_complex(frequencies: Tensor) -> Rope:
+    """From a complex `[S, head_dim / 2]` table."""
+    cos, sin = torch.view_as_real(frequencies).movedim(-1, 0).contiguous()[:, None, :, None].unbind()
+    return Rope(cos, sin, 2 * frequencies.shape[-1], True)
+
+
+def covers(rope: Rope | None, x: Activation) -> bool:
+    """Whether the tables fit the projections of x, which is `[B, S, width]`."""
+    return (
+        rope is not None
+        and rope.span % 2 == 0
+        and len(x.shape) == 3
+        and are_beside(like(x), rope.cos, rope.sin)
+        and can_broadcast(rope.cos.shape[:2], x.shape[:2])
+    )
+
+
+def _spans(x: Tensor, span: int) -> Tensor:
+    return x if x.dim() == 4 and x.shape[3] == span else x.reshape(*x.shape[:2], -1, span)
+
+
+def _promoted(x: Tensor, rope: Rope) -> Tensor:
+    is_widened = rope.promotes and x.dtype != rope.cos.dtype
+    return _spans(x.to(torch.promote_types(x.dtype, rope.cos.dtype)) if is_widened else x, rope.span)
+
+
+def _rotate(x: Tensor, rope: Rope) -> Tensor:
+    rotate = ops.rope_op if is_plain_tensor(x) else ops.rope_op.reference
+    return rotate(_promoted(x, rope), rope.cos, rope.sin, rope.interleaved)
+
+
+def qk_norm_rope(
+    norms: list[nn.Module], query: Tensor, key: Tensor, rope: Rope | None, key_rope: Rope | None = None
+) -> tuple[Tensor, Tensor]:
+    """q and k come as their norms take them, `[B, S, width]` or `[B, S, H, D]`; they may leave as either."""
+    is_shared = key_rope is None and query.shape[:2] == key.shape[:2]
+    if rope is not None and is_shared and norms and query.shape[-1] == rope.span and are_alike(query, key):
+        first, second = fusable_rms(norms[0], query), fusable_rms(norms[1], key)
+        keeps_dtype = not rope.promotes or rope.cos.dtype == query.dtype
+        if first is not None and second is not None and first.eps == second.eps and keeps_dtype:
+            query, key = _spans(query, rope.span), _spans(key, rope.span)
+            return ops.norm_rope_qk(
+                query, key, first.weight, second.weight, *rope[:2], first.eps, rope.interleaved
+            )
+    if norms:
+        query, key = value(call(norms[0], query)), value(call(norms[1], key))
+    if rope is None:
+        return query, key
+    if is_shared and are_alike(query, key):
+        return ops.rope_qk(_promoted(query, rope), _promoted(key, rope), rope.cos, rope.sin, rope.interleaved)
+    return _rotate(query, rope), _rotate(key, rope if key_rope is None else key_rope)

@@ -1,0 +1,99 @@
+"""The residual stream: a branch is added by the GEMM that ends it, or else by the next norm."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..ops.norms import gated_add
+from ..patching.guards import are_alike, are_beside
+from ..patching.pending import Activation, Pending, value
+from .linear import PendingLinear
+
+
+class Modulation(NamedTuple):
+    """A scale, shift or gate that the kernels make as `values + table`, so the sum is never stored."""
+
+    values: Tensor
+    table: Tensor | None = None
+    in_fp32: bool = False  # the model applies it in fp32, and rounds the result to the hidden states' dtype
+
+
+def modulations(embedding: Tensor, table: Tensor, in_fp32: bool = False) -> list[Modulation]:
+    """From `[B, 1 or S, n * D]` or `[B, 1 or S, n or 1, D]`, and `[n, D]`, as views."""
+    rows = table.to(embedding.device).unbind()
+    parts = embedding.reshape(*embedding.shape[:2], -1, table.shape[-1]).expand(-1, -1, len(rows), -1)
+    return [Modulation(values, row, in_fp32) for values, row in zip(parts.unbind(2), rows)]
+
+
+def per_sample(*vectors: Tensor) -> list[Modulation]:
+    """From `[B, D]` vectors."""
+    return [Modulation(vector.unsqueeze(1)) for vector in vectors]
+
+
+def summed(modulation: Modulation) -> Tensor:
+    values = modulation.values.float() if modulation.in_fp32 else modulation.values
+    return values if modulation.table is None else modulation.table + values
+
+
+def fits(x: Tensor, modulation: Modulation) -> bool:
+    """Whether a kernel, whose result has x's shape and dtype, gives what the model does."""
+    values, table, in_fp32 = modulation
+    is_uniform = are_beside(x, values, table) if in_fp32 else are_alike(x, values, table)
+    return is_uniform and values.dim() == x.dim() and values.shape[0] <= x.shape[0]
+
+
+def with_tables(x: Tensor, *terms: Modulation | None) -> list[Tensor | None]:
+    """Each one's values and table. The kernels that add a residual want a table, if only of zeros."""
+    zeros, operands = None, []
+    for term in terms:
+        values, table = (None, None) if term is None else term[:2]
+        if values is not None and table is None:
+            table = zeros = x.new_zeros(x.shape[-1]) if zeros is None else zeros
+        operands += [values, table]
+    return operands
+
+
+class PendingResidual(Pending):
+    """`residual + gate * update`."""
+
+    def __init__(self, residual: Tensor, update: Tensor, gate: Modulation | None) -> None:
+        self.like, self.gate, self.shape = residual, gate, residual.shape
+        self.update: Tensor | None = update
+        self.is_private = False  # a norm's kernel has made the sum, and no module has seen it
+
+    def settle(self, total: Tensor, is_private: bool = False) -> None:
+        self.like, self.update, self.gate, self.is_private = total, None, None, is_private
+
+    def value(self) -> Tensor:
+        residual, update, gate = self.like, self.update, self.gate
+        if update is not None and gate is None:
+            self.settle(residual + update)
+        elif update is not None and gate is not None:
+            self.settle(gated_add(update, residual, *with_tables(residual, gate)))
+        return self.like
+
+
+def add(
+    x: Activation, update: Activation, gate: Modulation | None = None, *, is_last_use: bool = False
+) -> Any:
+    """`x + gate * update`. With `is_last_use`, nothing reads x later, so a GEMM may accumulate into it."""
+    if isinstance(update, PendingLinear) and update.is_open():
+        terms = (None, None) if gate is None else gate[:2]
+        total = update.onto(x, terms, lambda: is_last_use and isinstance(x, PendingResidual) and x.is_private)
+        if total is not None:
+            return total
+    update, residual = value(update), value(x)
+    if gate is None and update.dtype != residual.dtype:  # as under autocast
+        update = update.to(residual.dtype) if residual.element_size() > update.element_size() else update
+    if (
+        are_alike(residual, update)
+        and update.shape == residual.shape
+        and (gate is None or fits(residual, gate))
+    ):
+        return PendingResidual(residual, update, gate)
+    if gate is None:
+        return residual + update
+    total = residual + update * summed(gate)
+    return total.type_as(residual) if gate.in_fp32 else total

@@ -1,0 +1,115 @@
+"""What diffusers' attention modules share. Their patches mirror the stock processors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import functional
+
+from ... import fused
+from ...patching.marks import mark_of
+from ...patching.patch import Patch, patch
+from ...patching.stock_code import Skip, StockCode, defining_class, mirrored, source_of
+
+BACKENDS_SOURCE = "diffusers.models.attention_dispatch"
+LINEARS = "to_q to_k to_v to_out.0 to_qkv add_q_proj add_k_proj add_v_proj to_added_qkv to_add_out"
+QKV = ("to_q", "to_k", "to_v")
+
+
+class Facts(NamedTuple):
+    processors: tuple[tuple[type, object, StockCode], ...]  # the stock ones, each with its `__call__`
+    source: Any  # the Python module of the class
+    backends: Any  # their registry, or None if the processor calls SDPA itself
+    native: object  # the default backend's function
+
+
+def _study(processors: dict[str, str], reads: str, module: Any) -> Facts:
+    """Pipelines switch between the stock processors as they run."""
+    source = sys.modules[defining_class(module).__module__]
+    current, known = type(module.processor), []
+    if current.__name__ not in processors or current.__module__ != source.__name__:
+        raise Skip(f"custom processor {current.__name__}")
+    mirrored(current, "__call__", module, (processors[current.__name__],), reads)
+    for name in processors.keys() & vars(source).keys():
+        processor = getattr(source, name)
+        with contextlib.suppress(Skip):
+            known.append(
+                (
+                    processor,
+                    processor.__call__,
+                    mirrored(processor, "__call__", module, (processors[name],), reads),
+                )
+            )
+    if not hasattr(current, "_attention_backend"):
+        return Facts(tuple(known), source, None, None)
+    backends = sys.modules[BACKENDS_SOURCE]._AttentionBackendRegistry
+    native = backends._backends["native"]
+    return Facts(tuple(known), source, backends, native if source_of(native) == BACKENDS_SOURCE else None)
+
+
+def attention_patch(summary: str, signature: str, reads: str, **processors: str) -> Callable[..., Patch]:
+    """`reads` is of the processors, which are given by name with their signatures."""
+    study = functools.partial(_study, processors, reads)
+    return patch(summary, "processor", signature, linears=LINEARS, study=study, is_replayable=_is_all_stock)
+
+
+def has_stock_processor(attn: Any) -> bool:
+    processor = type(attn.processor)
+    for known, call, code in mark_of(attn).facts.processors:
+        if processor is known:
+            return processor.__call__ is call and code.is_intact(attn)
+    return False
+
+
+def _has_default_backend(attn: Any, facts: Facts) -> bool:
+    """Any other is the user's choice."""
+    if facts.backends is None:
+        return True
+    is_unset = attn.processor._attention_backend is None and attn.processor._parallel_config is None
+    return is_unset and facts.backends.get_active_backend()[1] is facts.native
+
+
+def _is_all_stock(attn: Any) -> bool:
+    return has_stock_processor(attn) and _has_default_backend(attn, mark_of(attn).facts)
+
+
+def mask_of_heads(attn: Any, mask: Tensor | None, key: Tensor) -> Tensor | None:
+    """As `[B, H, 1 or Sq, Sk]`. A mask over the keys is not copied for each head."""
+    if mask is None:
+        return None
+    batch, keys, heads, _ = key.shape
+    if mask.shape == (batch, 1, keys):
+        return mask[:, None].expand(-1, heads, -1, -1)
+    mask = attn.prepare_attention_mask(mask, keys, batch)
+    return mask.view(batch, heads, -1, mask.shape[-1])
+
+
+def attend(attn: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> fused.Activation:
+    """From `[B, S, H, D]` tensors to the heads side by side."""
+    facts = mark_of(attn).facts
+
+    def stock() -> Tensor:
+        if facts.backends is None:
+            heads = (query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
+            attended = functional.scaled_dot_product_attention(*heads, mask).transpose(1, 2)
+        else:
+            choices = {
+                "backend": attn.processor._attention_backend,
+                "parallel_config": attn.processor._parallel_config,
+            }
+            attended = facts.source.dispatch_attention_fn(query, key, value, attn_mask=mask, **choices)
+        return attended.flatten(2).to(query.dtype)
+
+    if not _has_default_backend(attn, facts):
+        return stock()
+    return fused.attention(query, key, value, mask, query.shape[-1] ** -0.5, False, stock)
+
+
+def to_out(attn: Any, attended: fused.Activation) -> fused.Activation:
+    projection, dropout = attn._modules["to_out"]
+    return fused.call(dropout, fused.linear(attn, projection, attended))

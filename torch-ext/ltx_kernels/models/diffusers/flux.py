@@ -1,0 +1,129 @@
+"""FLUX.1's blocks. The model's own forward, with its ControlNet residuals, stays stock."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...fused import (
+    Activation,
+    AttentionSpec,
+    Rope,
+    activate,
+    add,
+    call,
+    linear,
+    linear_of_joined,
+    norm_modulate,
+    per_sample,
+    qkv,
+    value,
+)
+from ...fused.qk_norm_rope import covers
+from ...fused.streams import join, split
+from ...patching.patch import RUN_STOCK, Family, patch
+from .attention import QKV, attend, attention_patch, has_stock_processor, to_out
+from .layers import LAYERS
+
+SOURCE = "diffusers.models.transformers.transformer_flux"
+INPUTS = "hidden_states encoder_hidden_states attention_mask image_rotary_emb"
+NORMS, TEXT_NORMS = ("norm_q", "norm_k"), ("norm_added_q", "norm_added_k")
+# For the image and the text; then the same after `fuse_qkv_projections`.
+SPECS = AttentionSpec(QKV, NORMS), AttentionSpec(("add_q_proj", "add_k_proj", "add_v_proj"), TEXT_NORMS)
+FUSED_SPECS = AttentionSpec(("to_qkv",), NORMS), AttentionSpec(("to_added_qkv",), TEXT_NORMS)
+
+
+def _rope(tables: Any, tokens: slice) -> Rope | None:
+    return (
+        None
+        if tables is None
+        else Rope(tables[0][None, tokens, None], tables[1][None, tokens, None], tables[0].shape[1], True)
+    )
+
+
+@attention_patch(
+    "q/k norm + RoPE, joint attention",
+    f"{INPUTS} kwargs",
+    "head_dim added_kv_proj_dim norm_q norm_k norm_added_q norm_added_k to_out to_add_out",
+    FluxAttnProcessor=f"attn {INPUTS}",
+)
+def attention(
+    self: Any, hidden_states: Activation, encoder_hidden_states: Any = None, attention_mask: Any = None,
+    image_rotary_emb: Any = None, **kwargs: Any,
+) -> Any:  # fmt: skip
+    image, text, tables, head_dim = hidden_states, encoder_hidden_states, image_rotary_emb, self.head_dim
+    start = 0 if text is None else text.shape[1]  # the text's tokens come first
+    if kwargs or not has_stock_processor(self) or (text is None) != (self.added_kv_proj_dim is None):
+        return RUN_STOCK
+    if any(each.shape != (start + image.shape[1], head_dim) for each in tables or ()):
+        return RUN_STOCK
+    rope, (spec, text_spec) = (
+        _rope(tables, slice(start, None)),
+        FUSED_SPECS if self.fused_projections else SPECS,
+    )
+    if rope is not None and not covers(rope, image):
+        return RUN_STOCK
+    query, key, values = qkv(self, spec, image, head_dim=head_dim, rope=rope)
+    if text is None:
+        return attend(self, query, key, values, attention_mask)
+    added = qkv(self, text_spec, text, head_dim=head_dim, rope=_rope(tables, slice(start)))
+    query, key, values = [torch.cat(pair, dim=1) for pair in zip(added, (query, key, values))]
+    text, image = split(attend(self, query, key, values, attention_mask), start)
+    return to_out(self, image), linear(self, self.to_add_out, text)
+
+
+def _saturate(x: Activation) -> Tensor:
+    x, largest = value(x), torch.finfo(torch.float16).max
+    return x.clamp(-largest, largest) if x.dtype == torch.float16 else x
+
+
+def _feed_forward(norm: Any, ff: Any, x: Activation, update: Activation, vectors: list[Tensor]) -> Activation:
+    gate1, shift, scale, gate2 = per_sample(*vectors)
+    x = add(x, update, gate1)
+    return add(x, call(ff, norm_modulate(norm, x, scale, shift)), gate2)
+
+
+@patch("residual + norm + modulation", "norm1 norm1_context attn norm2 norm2_context ff ff_context")
+def double_block(
+    self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor,
+    image_rotary_emb: Any = None, joint_attention_kwargs: Any = None,
+) -> tuple[Activation, Activation]:  # fmt: skip
+    image, *image_vectors = call(self.norm1, hidden_states, emb=temb)
+    text, *text_vectors = call(self.norm1_context, encoder_hidden_states, emb=temb)
+    extras = {"image_rotary_emb": image_rotary_emb, **(joint_attention_kwargs or {})}
+    image, text, *ip_adapter = call(self.attn, hidden_states=image, encoder_hidden_states=text, **extras)
+    image = value(_feed_forward(self.norm2, self.ff, hidden_states, image, image_vectors))
+    text = _feed_forward(self.norm2_context, self.ff_context, encoder_hidden_states, text, text_vectors)
+    return _saturate(text), image + ip_adapter[0] if ip_adapter else image
+
+
+@patch(
+    "linear + GELU, no concatenation of the branches",
+    "norm attn proj_mlp act_mlp proj_out",
+    linears="proj_mlp proj_out",
+)
+def single_block(
+    self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor,
+    image_rotary_emb: Any = None, joint_attention_kwargs: Any = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    x, start = join(encoder_hidden_states, hidden_states), encoder_hidden_states.shape[1]
+    branch, gate = call(self.norm, x, emb=temb)
+    expanded = activate(self.act_mlp, linear(self, self.proj_mlp, branch))
+    attended = call(
+        self.attn, hidden_states=branch, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {})
+    )
+    x = _saturate(add(x, linear_of_joined(self, self.proj_out, attended, expanded), *per_sample(gate)))
+    return x[:, :start], x[:, start:]
+
+
+FAMILY = Family(
+    "FLUX.1",
+    own={
+        f"{SOURCE}.FluxTransformerBlock": double_block,
+        f"{SOURCE}.FluxSingleTransformerBlock": single_block,
+        f"{SOURCE}.FluxAttention": attention,
+    },
+    borrowed=LAYERS,
+)

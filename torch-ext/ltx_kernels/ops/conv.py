@@ -1,0 +1,115 @@
+"""What runs between convolutions. Videos are `[B, T, H, W, C]`."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..dispatch.limits import CHANNEL_MULTIPLE, MAX_CHANNELS, MAX_TAPS
+from .activations import NO_ACTIVATION, SILU, activate
+from .norms import normalize
+from .registration import inference_op
+
+
+def supports(channels: int) -> bool:
+    return channels % CHANNEL_MULTIPLE == 0 and channels <= MAX_CHANNELS
+
+
+def supports_upsampling(channels: int) -> bool:
+    return channels % (8 * CHANNEL_MULTIPLE) == 0
+
+
+def supports_filters(channels: int, taps: int) -> bool:
+    return channels % CHANNEL_MULTIPLE == 0 and taps <= MAX_TAPS
+
+
+def _like_padded(x: Tensor, bias: object, residual: object, before: int, after: int) -> Tensor:
+    return x.new_empty((x.shape[0], before + x.shape[1] + after, *x.shape[2:]))
+
+
+def _like_padded_and_sum(x: Tensor, *others: int) -> tuple[Tensor, Tensor]:
+    before, after, return_sum = others[-3:]
+    return _like_padded(x, None, None, before, after), x.new_empty(x.shape if return_sum else 0)
+
+
+def _like_upsampled(x: Tensor, *_: object) -> Tensor:
+    batch, frames, height, width, depth = x.shape
+    return x.new_empty((batch, 2 * frames - 1, 2 * height, 2 * width, depth // 8))
+
+
+def _like_transposed(weight: Tensor) -> Tensor:
+    return weight.new_empty(weight.transpose(1, 2).shape)
+
+
+def _total(x: Tensor, *others: Tensor | None) -> Tensor:
+    return sum((each.float() for each in others if each is not None), x.float())
+
+
+def _repeat_ends(video: Tensor, before: int, after: int) -> Tensor:
+    return torch.cat([video[:, :1]] * before + [video] + [video[:, -1:]] * after, dim=1)
+
+
+@inference_op(_like_padded)
+def pad_frames(x: Tensor, bias: Tensor | None, residual: Tensor | None, before: int, after: int) -> Tensor:
+    return _repeat_ends(_total(x, bias, residual).to(x.dtype), before, after)
+
+
+@inference_op(_like_padded_and_sum)
+def norm_pad_frames(
+    x: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    eps: float,
+    before: int,
+    after: int,
+    return_sum: bool,
+) -> tuple[Tensor, Tensor]:
+    """Scale and shift broadcast to `[B, 1, 1, 1, C]`. The second result is the sum, or empty."""
+    total = _total(x, bias, residual)
+    values = normalize(total, weight, eps)
+    if scale is not None:
+        values = values * (1 + scale.float())
+    activated = activate(_total(values, shift), SILU).to(x.dtype)
+    kept = total.to(x.dtype, copy=True) if return_sum else x.new_empty(0)
+    return _repeat_ends(activated, before, after), kept
+
+
+@inference_op(_like_upsampled)
+def depth_to_space(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    batch, frames, height, width, channels = x.shape
+    repeated = None if residual is None else residual.tile(channels // residual.shape[-1])
+    corners = _total(x, repeated, bias).unflatten(4, (channels // 8, 2, 2, 2)).permute(0, 1, 5, 2, 6, 3, 7, 4)
+    shuffled = corners.reshape(batch, 2 * frames, 2 * height, 2 * width, channels // 8)
+    return shuffled[:, 1:].to(x.dtype, copy=True)
+
+
+@inference_op(_like_transposed)
+def transpose_filters(weight: Tensor) -> Tensor:
+    return weight.transpose(1, 2).clone(memory_format=torch.contiguous_format)
+
+
+@inference_op()
+def group_norm(
+    x: Tensor,
+    offset: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    groups: int,
+    eps: float,
+    silu: bool,
+) -> Tensor:
+    """x is `[B, C, ...]`; the offset, which is added first, broadcasts to `[B, C]`."""
+    batch, channels = x.shape[:2]
+    pixels = x.shape[2:].numel()
+
+    def column(values: Tensor | None) -> Tensor | None:
+        return None if values is None else values[..., None]
+
+    values = _total(x.reshape(batch, channels, pixels), column(offset))
+    values = normalize(values.reshape(batch, groups, channels // groups * pixels), None, eps, centered=True)
+    values = values.reshape(batch, channels, pixels)
+    values = _total(values if weight is None else values * weight.float()[:, None], column(bias))
+    return activate(values, SILU if silu else NO_ACTIVATION).reshape(x.shape).to(x.dtype)

@@ -1,0 +1,1 @@
+"""Installs and removes patches, guards them, and reports. It knows no model: it is given the families."""

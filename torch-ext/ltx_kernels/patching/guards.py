@@ -1,0 +1,144 @@
+"""What a patch checks on every call before it does a child module's work itself.
+
+Adapters, offloading, quantisation and hooks come and go after `patch`, so nothing here is cached.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from ..ops.attention import SDPA
+from ..ops.checks import DTYPES
+from .diversion import MARK
+from .marks import PatchMark, has_own_forward, runs_class_forward
+from .stock_code import Skip, StockCode, look_again, qualified_name, source_of, vetted
+
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+
+# Children with no patch of their own, whose work a parent's patch may do.
+_TORCH_CHILDREN = (nn.Linear, nn.Conv3d, nn.Embedding, nn.Dropout, nn.SiLU, nn.GELU)
+_OTHER_CHILDREN = ("transformers.activations.SiLUActivation", "transformers.activations.GELUActivation")
+_CHILD_CODE: dict[type, StockCode] = {}
+
+
+def vet_children(modules: Iterable[nn.Module]) -> None:
+    """When `patch` runs, because torch.compile could not trace it."""
+    look_again()
+    classes = {type(each) for each in modules}
+    cls: Any
+    for cls in (*_TORCH_CHILDREN, *(each for each in classes if qualified_name(each) in _OTHER_CHILDREN)):
+        if cls not in _CHILD_CODE and source_of(cls.forward) == cls.__module__:
+            with contextlib.suppress(Skip):
+                _CHILD_CODE[cls] = vetted(
+                    cls.forward, object.__new__(cls), cls, "forward", "__call__", "_call_impl"
+                )
+
+
+def is_plain_tensor(x: Tensor) -> bool:
+    """No subclass such as DTensor, and a dtype and device that our ops take."""
+    return type(x) in _PLAIN_TYPES and x.dtype in DTYPES and (x.is_cuda or x.is_cpu)
+
+
+def are_alike(x: Tensor, *others: Tensor | None) -> bool:
+    """All that are given are plain, and have x's dtype and device."""
+    dtype, device = x.dtype, x.device
+    for other in others:
+        if other is not None and (
+            type(other) not in _PLAIN_TYPES or other.dtype != dtype or other.device != device
+        ):
+            return False
+    return is_plain_tensor(x)
+
+
+def are_beside(x: Tensor, *others: Tensor | None) -> bool:
+    """All that are given are plain and on x's device; dtypes may differ."""
+    return is_plain_tensor(x) and all(
+        other is None or (is_plain_tensor(other) and other.device == x.device) for other in others
+    )
+
+
+def is_autocast(x: Tensor) -> bool:
+    return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+
+
+def is_stock_sdpa() -> bool:
+    """PyTorch's context parallelism and SageAttention's recipe replace the function."""
+    return nn.functional.scaled_dot_product_attention is SDPA
+
+
+def needs_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
+def has_hooks(module: nn.Module, but_its_forward_hooks: bool = False) -> bool:
+    """PyTorch's own hooks, or anything else that `module(...)` runs around `module.forward`."""
+    return bool(
+        (module._forward_hooks and not but_its_forward_hooks)
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def runs_stock(module: nn.Module) -> bool:
+    """Calling the module runs its class's original `forward` and nothing else."""
+    return not has_hooks(module) and has_stock_code(module)
+
+
+def has_stock_code(module: nn.Module) -> bool:
+    code = _CHILD_CODE.get(type(module))
+    if code is None or not code.is_intact(module):
+        return False
+    # A Hub layer may be a linear layer of another precision; an activation is what it is.
+    return "forward" not in module.__dict__ or (
+        has_own_forward(module)
+        if getattr(module, "kernel_layer_name", "") == "SiLU"
+        else runs_class_forward(module)
+    )
+
+
+def is_idle_dropout(module: Any) -> bool:
+    return type(module) is nn.Dropout and not (module.training and module.p) and runs_stock(module)
+
+
+def bare_mark(module: nn.Module) -> PatchMark | None:
+    """The module's mark, if calling the module runs its patch and nothing else."""
+    return None if has_hooks(module) else mark_behind_hooks(module)
+
+
+def mark_behind_hooks(module: nn.Module) -> PatchMark | None:
+    """As `bare_mark`, for a caller that looks at PyTorch's hooks itself."""
+    mark = module.__dict__.get(MARK)
+    if not isinstance(mark, PatchMark) or type(module).forward is not mark.entry:
+        return None
+    is_own = "forward" not in module.__dict__ or has_own_forward(module)
+    return mark if is_own and mark.code.is_intact(module) else None
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """`nn.Module.__getattr__` is several times slower, and small steps wait for Python."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def plain_parameters(layer: nn.Module, cls: type) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and the bias, if calling the layer does no more with them than `cls` does."""
+    if type(layer) is not cls or has_hooks(layer) or not has_stock_code(layer):
+        return None
+    parameters: Any = layer._parameters
+    return (
+        (parameters["weight"], parameters["bias"])
+        if "weight" in parameters and "bias" in parameters
+        else None
+    )

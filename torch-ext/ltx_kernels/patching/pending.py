@@ -1,0 +1,28 @@
+"""A result that is not computed yet, so that whoever uses it can do that in a kernel of its own."""
+
+from __future__ import annotations
+
+from typing import Any, Union
+
+from torch import Tensor
+
+
+class Pending:
+    """It passes only between patches. Hooks, stock code and callers get its `value`."""
+
+    shape: tuple[int, ...]
+    like: Tensor  # has the value's device and, unless autocast is on, its dtype
+
+    def value(self) -> Tensor:
+        raise NotImplementedError
+
+
+Activation = Union[Tensor, Pending]
+
+
+def value(x: Any) -> Any:
+    return x.value() if isinstance(x, Pending) else x
+
+
+def like(x: Activation) -> Tensor:
+    return x.like if isinstance(x, Pending) else x

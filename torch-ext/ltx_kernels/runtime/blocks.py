@@ -1,0 +1,183 @@
+"""Runs a model's blocks in turn. Where that waits for Python, it replays them as a CUDA graph."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from ..dispatch import paths, rules
+from ..fused import Activation, call, fp8_weights, value
+from ..fused.qk_norm_rope import PREPARED
+from ..patching.guards import (
+    are_beside,
+    bare_mark,
+    has_hooks,
+    is_autocast,
+    is_idle_dropout,
+    is_stock_sdpa,
+    runs_stock,
+)
+from ..patching.marks import mark_of
+from . import graphs
+from .graph_cache import GraphCache
+from .graph_guard import WeakGraphGuard
+
+MAX_PATIENCE = 64  # calls between attempts to record
+
+
+def run_blocks(model: nn.Module, blocks: Any, x: Any, inputs: dict[str, Any]) -> Activation:
+    """Each block is called with x as `hidden_states`, and with `inputs`."""
+    if not torch.compiler.is_compiling():
+        mark = mark_of(model)
+        if not torch.is_grad_enabled() and rules.waits_for_python(x, mark.precision):
+            return _run_short_step(mark.kept(model, GraphCache), blocks, x, inputs)
+        mark.release(model)
+    for block in blocks:
+        x = call(block, hidden_states=x, **inputs)
+    return x
+
+
+def _launch(blocks: Any, x: Any, inputs: dict[str, Any]) -> Tensor:
+    with rules.short_step():
+        for block in blocks:
+            x = call(block, hidden_states=x, **inputs)
+        return value(x)
+
+
+def _run_short_step(
+    cache: GraphCache[_Series], blocks: nn.Module, x: Tensor, inputs: dict[str, Any]
+) -> Tensor:
+    """A graph is recorded once two calls in a row have had the same shapes and settings."""
+    step = _Step(blocks, x, inputs)
+    if not step.can_replay():
+        return _launch(blocks, x, inputs)
+    key, series = step.key(), cache.take()
+    if series is None or series.key != key:
+        series = _Series(key)
+    result = series.run(step)
+    cache.put(series, [] if series.recorded is None else [each() for each in series.recorded.storages])
+    return result
+
+
+class _Step:
+    """One call. Its tensors are its arguments, then the prepared form of each that has one."""
+
+    def __init__(self, blocks: nn.Module, x: Tensor, inputs: dict[str, Any]) -> None:
+        self.blocks, self.x = blocks, x
+        arguments, self._structure = tree_flatten((x, inputs))
+        self.tensors: list[Any] = [*arguments, *(getattr(each, PREPARED, None) for each in arguments)]
+
+    def can_replay(self) -> bool:
+        device = self.x.device
+        are_plain = all(
+            each is None or (type(each) is Tensor and each.device == device) for each in self.tensors
+        )
+        return are_plain and graphs.can_replay(device) and not is_autocast(self.x) and is_stock_sdpa()
+
+    def key(self) -> object:
+        layouts = [None if each is None else (each.shape, each.stride(), each.dtype) for each in self.tensors]
+        return layouts, self.x.device, graphs.current_stream(self.x.device), paths.setting()
+
+    def launch(self, tensors: list[Any]) -> Tensor:
+        count = len(tensors) // 2
+        for argument, prepared in zip(tensors[:count], tensors[count:]):
+            if prepared is not None:
+                setattr(argument, PREPARED, prepared)
+        return _launch(self.blocks, *tree_unflatten(tensors[:count], self._structure))
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Whether it launches the same kernels at every call."""
+    if type(module) is nn.ModuleList:
+        return not has_hooks(module)
+    if type(module) is nn.Dropout:
+        return is_idle_dropout(module)
+    mark = bare_mark(module)
+    if mark is None:
+        return runs_stock(module)
+    return mark.patch.is_replayable is None or mark.patch.is_replayable(module)
+
+
+def _one_of_each_class(modules: list[nn.Module]) -> list[nn.Module]:
+    return list({type(each): each for each in modules}.values())
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+
+
+class _Recorded:
+    """It quantises the weights at every replay, so it may be kept for as long as they stay where they are."""
+
+    def __init__(self, graph: graphs.Graph[Any], inputs: list[Tensor | None], modules: list[nn.Module]):
+        self._graph, self._inputs, self._guard = graph, inputs, WeakGraphGuard(modules)
+        self.storages = [weakref.ref(each.untyped_storage()) for each in modules[0].parameters()]
+        self._addresses = self._current_addresses()
+
+    def _current_addresses(self) -> list[int | None]:
+        return [None if (storage := each()) is None else storage.data_ptr() for each in self.storages]
+
+    def replay(self, step: _Step) -> Tensor | None:
+        """None if the blocks have changed. Seeing that takes long, so the harmless replay comes first."""
+        if self._current_addresses() != self._addresses:
+            return None
+        for own, given in zip(self._inputs, step.tensors):
+            if own is not None:
+                own.copy_(_unexpanded(given))
+        result = self._graph.replay().clone()
+        modules = self._guard.unchanged_modules()
+        # Code that a library's files hold is the same for all modules of a class.
+        is_current = (
+            modules and modules[0] is step.blocks and all(map(_is_plain, _one_of_each_class(modules)))
+        )
+        return result if is_current else None
+
+
+@dataclass
+class _Series:
+    """Calls in a row with one key."""
+
+    key: object
+    calls: int = 0
+    next_attempt: int = 2
+    fp8_layers: list[int] = field(default_factory=list)  # by id, in the order of the latest plain run
+    recorded: _Recorded | None = None
+
+    def run(self, step: _Step) -> Tensor:
+        self.calls += 1
+        if self.recorded is not None and (result := self.recorded.replay(step)) is not None:
+            return result
+        self.recorded = None
+        # Ever more rarely, or a model that cannot be recorded, or keeps changing, would be slowed.
+        if self.calls >= self.next_attempt:
+            self.next_attempt = self.calls + min(self.calls, MAX_PATIENCE)
+            modules = list(step.blocks.modules())
+            if all(map(_is_plain, modules)) and are_beside(step.x, *step.blocks.parameters()):
+                try:
+                    return self._record(step, modules)
+                except torch.OutOfMemoryError:  # the call may still work without a graph
+                    pass
+        self.fp8_layers.clear()
+        with fp8_weights.noting(self.fp8_layers):
+            return step.launch(step.tensors)
+
+    def _record(self, step: _Step, modules: list[Any]) -> Tensor:
+        with torch.inference_mode(False), torch.no_grad():  # or only inference mode could fill them
+            inputs = [None if each is None else _unexpanded(each).clone() for each in step.tensors]
+            views = [
+                None if own is None else own.expand_as(given) for own, given in zip(inputs, step.tensors)
+            ]
+        by_id = {id(each): each for each in modules if type(each) is nn.Linear}
+
+        def launch() -> Tensor:
+            with fp8_weights.looking_ahead([by_id[each] for each in self.fp8_layers if each in by_id]):
+                return step.launch(views)
+
+        result, graph = graphs.record(launch, step.x.device)
+        self.recorded = None if graph is None else _Recorded(graph, inputs, modules)
+        return result.clone()

@@ -1,0 +1,160 @@
+"""Which code, calls and devices the fast path covers. Each check raises `NotCovered` with its reason."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...dispatch import paths
+from ...dispatch.rules import has_tensor_cores
+from ...patching.diversion import original
+from ...patching.guards import is_autocast, is_plain_tensor
+from ...patching.marks import is_class_forward, is_intercepted
+from ...patching.stock_code import Skip, defining_class, is_foreign, mirrored, qualified_name, source_of
+
+# The major versions of the GPUs that get the fast path.
+GRAPH_GPUS: tuple[int, ...] = (7, 8, 9, 10, 12)
+
+# transformers renamed the argument between 5.17 and 5.27.
+CACHE_NAMES = ("cache", "past_key_values")
+LOOP_SOURCE = "transformers.generation.utils"
+# The methods that run on the proxy, or whose work the fast path does itself or takes for granted.
+LOOP_METHODS = (
+    "_sample",
+    "_prefill",
+    "_prepare_cache_for_generation",
+    "_prepare_generation_config",
+    "_update_model_kwargs_for_generation",
+    "_valid_auto_compile_criteria",
+    "prepare_inputs_for_generation",
+)
+LOOP_PARAMETERS = (
+    "self input_ids logits_processor stopping_criteria generation_config synced_gpus streamer model_kwargs"
+)
+LOOP_CALLS = frozenset(("_prefill", "prepare_inputs_for_generation", "__call__"))
+_FORWARD = "input_ids attention_mask position_ids {} inputs_embeds"
+# By the end of a class's name: its forward's parameters, and the attributes that it may use.
+FORWARDS = {
+    "ForCausalLM": (f"{_FORWARD} labels use_cache logits_to_keep kwargs", "model lm_head config vocab_size"),
+    "Model": (
+        f"{_FORWARD} use_cache kwargs",
+        "embed_tokens rotary_emb layers norm config has_sliding_layers",
+    ),
+    "RotaryEmbedding": ("x position_ids", "inv_freq attention_scaling"),
+}
+# What the loop may hand to a step: the fast path reads it, or the stock step would ignore it.
+STEP_ARGUMENTS = frozenset(
+    (
+        *CACHE_NAMES,
+        "attention_mask",
+        "position_ids",
+        "use_cache",
+        "logits_to_keep",
+        "inputs_embeds",
+        "tokenizer",
+    )
+)
+
+
+class NotCovered(Exception):
+    """Sends the call, or what is left of it, down the ordinary path."""
+
+
+def require(holds: object, reason: str) -> None:
+    if not holds:
+        raise NotCovered(reason)
+
+
+def check_forward(module: nn.Module, prefix: str, ending: str) -> None:
+    """For the modules around the layers, which have no patch to vouch for their code."""
+    cls, owner = type(module), defining_class(module)
+    require(
+        qualified_name(owner) == prefix + ending and cls.__call__ is nn.Module.__call__,
+        f"{cls.__name__} has a forward of its own",
+    )
+    parameters, reads = FORWARDS[ending]
+    signatures = tuple(parameters.format(name) for name in CACHE_NAMES)
+    try:
+        mirrored(owner, "forward", module, signatures, reads)
+    except Skip as reason:
+        raise NotCovered(f"{cls.__name__}: {reason}") from None
+
+
+def has_unwrapped_forward(module: Any, dtype: torch.dtype) -> bool:
+    """accelerate's mixed precision leaves wrappers, which change nothing if it is the weights' own."""
+    forward = module.forward
+    if isinstance(forward, MethodType) and source_of(forward.__func__) == "accelerate.utils.operations":
+        casting = getattr(getattr(forward, "__wrapped__", None), "model_forward", None)
+        if casting is None or source_of(casting) != "torch.amp.autocast_mode":
+            return False
+        autocast = inspect.getclosurevars(casting).nonlocals.get("autocast_instance")
+        if getattr(autocast, "fast_dtype", None) != dtype:
+            return False
+        forward = MethodType(casting.__wrapped__, forward.__self__)
+    return is_class_forward(module, forward)
+
+
+def is_class_method(model: nn.Module, name: str) -> bool:
+    method = getattr(model, name, None)
+    return (
+        isinstance(method, MethodType)
+        and method.__self__ is model
+        and method.__func__ is getattr(type(model), name, None)
+    )
+
+
+def is_loop_method(cls: type, name: str, decorated: bool = False) -> bool:
+    """With `decorated`, for a method whose decorators stay in force, whoever's they are."""
+    function = getattr(cls, name, None)
+    return source_of(original(function)) == LOOP_SOURCE and (
+        decorated or not is_foreign(function, name, LOOP_SOURCE)
+    )
+
+
+def check_loop(model: Any) -> None:
+    for name in LOOP_METHODS:
+        require(is_loop_method(type(model), name) and is_class_method(model, name), f"{name} is overridden")
+    loop = inspect.unwrap(type(model)._sample)
+    require(
+        list(inspect.signature(loop).parameters) == LOOP_PARAMETERS.split()
+        and LOOP_CALLS.issubset(loop.__code__.co_names),
+        "this release of transformers has an unknown decoding loop",
+    )
+
+
+def check_call(model: Any, arguments: Mapping[str, Any]) -> None:
+    """`arguments` are those of `generate`, by name."""
+    options = arguments.get("kwargs", {})
+    require(arguments.get("custom_generate") is None, "custom_generate is set")
+    require(options.get("cache_implementation") != "paged", "the cache is paged")
+    config, _ = model._prepare_generation_config(arguments.get("generation_config"), **options)
+    mode = config.get_generation_mode(arguments.get("assistant_model")).value
+    require(mode in ("greedy_search", "sample"), f"it is {mode.replace('_', ' ')}")
+    require(config.cache_implementation in (None, "dynamic"), f"the cache is {config.cache_implementation}")
+    for name in ("output_attentions", "output_hidden_states"):
+        require(not (getattr(config, name) or getattr(model.config, name)), f"{name} is set")
+
+
+def check_step_arguments(arguments: Mapping[str, Any]) -> None:
+    require(arguments.get("is_causal") is not False, "attention is not causal")
+    for name, value in arguments.items():
+        require(name in STEP_ARGUMENTS or value is None or value is False, f"{name} is set")
+    require(arguments.get("use_cache") and any(name in arguments for name in CACHE_NAMES), "use_cache is off")
+    require(isinstance(arguments.get("logits_to_keep", 1), int), "logits_to_keep is a tensor")
+    positions = arguments.get("position_ids")
+    require(positions is not None and positions.dim() == 2, "position_ids are not [batch, tokens]")
+
+
+def check_device(weight: Tensor) -> None:
+    require(is_plain_tensor(weight), "the weights are offloaded, sharded or quantised")
+    is_cast = is_autocast(weight) and torch.get_autocast_dtype(weight.device.type) != weight.dtype
+    require(not is_cast, "autocast is on")
+    require(not is_intercepted(), "a torch function mode is on")
+    if weight.is_cuda:
+        require(paths.major(weight.device) in GRAPH_GPUS, "it is switched off for this GPU")
+        require(has_tensor_cores(weight), f"its kernels do not take {weight.dtype} on this GPU")
