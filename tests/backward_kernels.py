@@ -11,10 +11,8 @@ KERNELS = Emulated(
     [f"{name}_backward" for name in NAMES],
     [
         *(f"torch-ext/bindings/{name}.cpp" for name in ("backward", "row_layout")),
-        *(
-            f"kernel_src/backward/{name}"
-            for name in ("activation.cu", "norm.cu", "plan.cpp", "rope.cu", "sums.cu")
-        ),
+        *(f"kernel_src/rowwise/{name}_backward.cu" for name in ("activation", "norm", "rope")),
+        "kernel_src/rowwise/reduce_grads.cu",
         "kernel_src/rowwise/plan.cpp",
     ],
 )

@@ -3,7 +3,7 @@
 
 #include "bindings/attention.h"
 #include "bindings/backward.h"
-#include "bindings/channels.h"
+#include "bindings/conv.h"
 #include "bindings/decode.h"
 #include "bindings/gemm.h"
 #include "bindings/gemm_fp8.h"

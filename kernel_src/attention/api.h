@@ -43,10 +43,10 @@ struct Params {
   int window = 0;
 };
 
-enum class Kernel { kPlain, kMma, kWgmma, kDecode, kTcgen05 };
+enum class Kernel { kSimt, kMma, kWgmma, kDecode, kTcgen05 };
 
 struct Plan {
-  Kernel kernel = Kernel::kPlain;
+  Kernel kernel = Kernel::kSimt;
   bool turing = false;   // the sm_75 build of kMma or kDecode
   int padded_size = 0;   // the head size that the kernel is compiled for
   int shared_bytes = 0;  // of a block

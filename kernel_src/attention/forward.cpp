@@ -4,7 +4,7 @@ namespace ltx::attention {
 
 Status forward(const Params& params, const Plan& plan, const DeviceFacts& device, Stream stream) {
   Launcher* launcher = plan.turing ? launch_sm75 : launch_sm80;
-  if (plan.kernel == Kernel::kPlain) launcher = launch_plain;
+  if (plan.kernel == Kernel::kSimt) launcher = launch_simt;
   if (plan.kernel == Kernel::kWgmma) launcher = launch_sm90;
   // A CUDA release before 12.8 cannot build it, and the mma kernel takes the same arguments.
   if (plan.kernel == Kernel::kTcgen05 && launch_sm100) launcher = launch_sm100;

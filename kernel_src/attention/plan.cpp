@@ -41,7 +41,7 @@ Plan make_plan(const Params& p, const DeviceFacts& device) {
   // The tensor-core kernels scale after they take the maximum.
   if (!has_tensor_cores(device, p.dtype) || p.keys == 0 || !(p.scale > 0.0f)) {
     plan.padded_size = kMaxHeadSize;
-    plan.shared_bytes = PlainTiles::kSharedBytes;
+    plan.shared_bytes = SimtTiles::kSharedBytes;
     return plan;
   }
 

@@ -92,7 +92,7 @@ constexpr int decode_shared_bytes() {
 
 constexpr int kMaxSplits = 64;
 
-struct PlainTiles {
+struct SimtTiles {
   static constexpr int kWarps = 4;
   static constexpr int kRowsPerWarp = 4;
   static constexpr int kKeys = 32;

@@ -85,10 +85,10 @@ struct StepParams : Params {
   Append append;
 };
 
-enum class Kernel { kPlain, kMma, kWgmma, kGemv, kTcgen05 };
+enum class Kernel { kSimt, kMma, kWgmma, kGemv, kTcgen05 };
 
 struct Plan {
-  Kernel kernel = Kernel::kPlain;
+  Kernel kernel = Kernel::kSimt;
   bool turing = false;  // the sm_75 build of kMma or kGemv
   int tile_tokens = 0;
   int shared_bytes = 0;

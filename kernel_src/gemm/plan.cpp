@@ -45,7 +45,7 @@ Plan plan_tcgen05(const Params& p, const DeviceFacts& device) {
 
 template <bool kFp8>
 Plan plan_tiles(const Params& p, const DeviceFacts& device) {
-  if (!fits_tensor_cores(p, device)) return {Kernel::kPlain, false, PlainTiles::kTokens, 0};
+  if (!fits_tensor_cores(p, device)) return {Kernel::kSimt, false, SimtTiles::kTokens, 0};
   if (!kFp8 && device.arch == 100 && has_aligned_outputs(p)) return plan_tcgen05(p, device);
   if (device.arch != 90 || !has_aligned_outputs(p)) {
     return {Kernel::kMma, device.arch < 80, MmaTiles::kTokens, MmaTiles::kSharedBytes};

@@ -95,7 +95,7 @@ struct GemvTiles {
   static constexpr int kBlocks = 2;            // on an SM, at least
 };
 
-struct PlainTiles {
+struct SimtTiles {
   static constexpr int kTokens = 32;
   static constexpr int kGroupTiles = 32;
 };

@@ -105,7 +105,7 @@ Status norm(const NormParams& p, Stream stream) {
       constexpr bool kCenters = decltype(centers)::value;
       if (p.residual) return run(ResidentConfig<T, true, kCenters, Modulation::kWithTables>{});
       if (p.scale_table) return run(ResidentConfig<T, false, kCenters, Modulation::kWithTables>{});
-      if (p.scale) return run(ResidentConfig<T, false, kCenters, Modulation::kPlain>{});
+      if (p.scale) return run(ResidentConfig<T, false, kCenters, Modulation::kNoTables>{});
       return run(ResidentConfig<T, false, kCenters, Modulation::kNone>{});
     });
   });

@@ -32,6 +32,14 @@ bool shares_modulation(const NormParams& p) {
          p.shift.row_strides[kInner] == 0 && p.shape.sizes[kInner] >= 8 * kGroupRows;
 }
 
+Form choose_form(const NormBackwardParams& p, const Sums& sums) {
+  if (p.gate) return p.grad ? Form::kGated : Form::kGateAlone;
+  if (p.scale) return Form::kModulated;
+  const bool has_bias =
+      std::any_of(sums.begin(), sums.end(), [](const Sum& sum) { return sum.term == kShift; });
+  return has_bias ? Form::kAffine : Form::kWeighted;
+}
+
 }  // namespace
 
 bool is_vectorizable(const Operand& operand, int lanes) {
@@ -109,6 +117,38 @@ Plan plan_rope(const RopeParams& p) {
     return fill_block(Path::kScalar, summing_threads(ceil_div(p.head_size, kScalarsPerThread)));
   }
   return fill_block(Path::kResident, p.normalized ? summing_threads(threads) : static_cast<int>(threads));
+}
+
+NormBackwardPlan plan_norm_backward(const NormBackwardParams& p, const Sums& sums,
+                                    const DeviceFacts& device) {
+  NormBackwardPlan plan{};
+  plan.form = choose_form(p, sums);
+
+  // A row takes the threads that it had in the forward pass, and so gets the same statistics.
+  NormParams forward;
+  forward.shape = p.shape;
+  forward.x.dtype = p.dtype();
+  const Plan forward_plan = plan_norm(forward);
+  if (forward_plan.path != Path::kResident) plan.status = {"these rows do not fit in registers"};
+  plan.threads_per_row = forward_plan.threads_per_row;
+  plan.rows_per_block = std::max(1, kSharedBlockThreads / plan.threads_per_row);
+
+  plan.groups = 1;
+  for (const Sum& sum : sums) plan.groups = std::max(plan.groups, sum.groups);
+  // One wave. More blocks would only leave more partial sums.
+  const int block_threads = plan.threads_per_row * plan.rows_per_block;
+  const int64_t wave = device.multiprocessors * (resident_threads(plan.form) / block_threads);
+  const int64_t steps = ceil_div(p.shape.rows() / plan.groups, plan.rows_per_block);
+  plan.chunks = std::clamp<int64_t>(wave / plan.groups, 1, steps);
+
+  std::fill_n(plan.term_offsets, kTerms, -1);
+  for (const Sum& sum : sums) {
+    if (!has_term(plan.form, sum.term)) plan.status = {"no kernel has all of these gradients"};
+    if (plan.term_offsets[sum.term] >= 0) continue;
+    plan.term_offsets[sum.term] = plan.workspace_floats;
+    plan.workspace_floats += plan.groups * plan.chunks * p.shape.width;
+  }
+  return plan;
 }
 
 }  // namespace ltx::rowwise

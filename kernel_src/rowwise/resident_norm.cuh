@@ -50,7 +50,7 @@ __device__ __forceinline__ void write_result(const Params& p, const uint32_t (&r
   }
 }
 
-enum class Modulation { kNone, kPlain, kWithTables };
+enum class Modulation { kNone, kNoTables, kWithTables };
 
 template <class T_, bool kAdds_, bool kCenters_, Modulation kModulation>
 struct ResidentConfig {

@@ -34,6 +34,12 @@ struct RowGrid {
   }
 };
 
+// For strides of any size, which cost one instruction each. The division stays in 32 bits.
+__device__ __forceinline__ RowIndex<uint64_t> wide_index(const RowGrid<uint32_t>& grid, uint32_t row) {
+  const auto index = grid.index(row);
+  return {index.outer, index.middle, index.inner};
+}
+
 // One row of an operand, as a sequence of vectors of N elements.
 template <int N>
 struct Row {

@@ -56,11 +56,8 @@ FORMULAS = {
 EMULATED = Emulated(
     list(FORMULAS),
     [
-        "torch-ext/bindings/channels.cpp",
-        *(
-            f"kernel_src/channels/{name}.cu"
-            for name in ("pad_frames", "depth_to_space", "filters", "group_norm")
-        ),
+        "torch-ext/bindings/conv.cpp",
+        *(f"kernel_src/conv/{name}.cu" for name in ("pad_frames", "depth_to_space", "filters", "group_norm")),
     ],
 )
 SHAPES = {

@@ -6,7 +6,7 @@ import pytest
 
 from tests.ops.linear_forms import ABREAST_TOKENS
 
-PLAIN, MMA, WGMMA, DECODE, TCGEN05 = range(5)
+SIMT, MMA, WGMMA, DECODE, TCGEN05 = range(5)
 OWN_KERNELS = {90: WGMMA, 100: TCGEN05}
 FP16, BF16, FP32 = range(3)
 # arch: (KB of shared memory for a block, multiprocessors)
@@ -40,8 +40,8 @@ def test_kernels_by_arch(k, arch):
     assert plan(k, arch, 4096)[0] == OWN_KERNELS.get(arch, MMA)
     assert plan(k, arch, 4096, size=160)[0] == MMA
     assert plan(k, arch, 1)[0] == DECODE
-    assert plan(k, arch, 1, dtype=BF16)[0] == (PLAIN if arch == 75 else DECODE)
-    assert plan(k, arch, 4096, dtype=FP32)[0] == PLAIN
+    assert plan(k, arch, 1, dtype=BF16)[0] == (SIMT if arch == 75 else DECODE)
+    assert plan(k, arch, 4096, dtype=FP32)[0] == SIMT
 
 
 @pytest.mark.parametrize("arch", GPUS)
@@ -63,9 +63,9 @@ def test_product_kernels_by_arch_fit_the_shared_memory(k, arch):
         assert 0 < shared_bytes <= GPUS[arch][0] * 1024
     assert product_plan(k, arch, 1)[0] == product_plan(k, arch, 16, features=203)[0] == DECODE
     assert product_plan(k, arch, 512, features=203)[0] == MMA
-    assert product_plan(k, arch, 512, depth=769)[0] == PLAIN
-    assert product_plan(k, arch, 512, dtype=FP32)[0] == PLAIN
-    assert (product_plan(k, arch, 512, dtype=BF16)[0] == PLAIN) == (arch == 75)
+    assert product_plan(k, arch, 512, depth=769)[0] == SIMT
+    assert product_plan(k, arch, 512, dtype=FP32)[0] == SIMT
+    assert (product_plan(k, arch, 512, dtype=BF16)[0] == SIMT) == (arch == 75)
 
 
 def test_hopper_product_tiles_fill_the_last_round(k):

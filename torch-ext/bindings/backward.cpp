@@ -5,17 +5,16 @@
 #include <algorithm>
 #include <deque>
 
-#include "backward/api.h"
 #include "bindings/row_layout.h"
 #include "rowwise/plan.h"
 
 namespace ltx::bindings {
 namespace {
 
-using backward::Term;
 using rowwise::Activation;
 using rowwise::Operand;
 using rowwise::Pairing;
+using rowwise::Term;
 
 // A call's inputs, as the kernels read them: in aligned vectors. What lies otherwise is copied, such as the
 // expanded gradient of a `sum()`. It must outlive the launch.
@@ -82,7 +81,8 @@ struct Parameter {
   const char* name;
   const OptionalTensor& tensor;
   Term term;
-  void* backward::NormParams::* per_row = nullptr;  // where the kernel can write a gradient with no sum
+  void* rowwise::NormBackwardParams::* per_row =
+      nullptr;  // where the kernel can write a gradient with no sum
 };
 
 struct NormGradients {
@@ -96,7 +96,7 @@ NormGradients run_norm(const char* op, const NormArguments& a, std::initializer_
   const Tensor& first = a.grad ? *a.grad : *a.grad_sum;
   Inputs in("grad", first);
   const Sizes one_row{in.sizes.back()};
-  backward::NormParams p;
+  rowwise::NormBackwardParams p;
   const RowLayout layout(in.device, in.sizes, RowLayout::Width::kLastDimension,
                          {in.alike("grad", a.grad, &p.grad), in.alike("grad_sum", a.grad_sum, &p.grad_sum),
                           in.alike("x", a.x, &p.sum), in.alike("update", a.update, &p.update),
@@ -111,14 +111,14 @@ NormGradients run_norm(const char* op, const NormArguments& a, std::initializer_
   NormGradients out;
   if (a.grad) p.grad_residual = out.residual.emplace(allocate(first, in.sizes)).mutable_data_ptr();
   if (a.gate) p.grad_update = out.update.emplace(allocate(first, in.sizes)).mutable_data_ptr();
-  backward::Sums sums;
+  rowwise::Sums sums;
   for (const Parameter& each : parameters) {
     if ((wanted >> out.parameters.size() & 1) == 0) {
       out.parameters.push_back(allocate(first, {0}));
       continue;
     }
     require(each.tensor.has_value(), each.name, "must be given if its gradient is wanted");
-    require(each.term != backward::kGate || a.update, "update", "must be given for the gate's gradient");
+    require(each.term != rowwise::kGate || a.update, "update", "must be given for the gate's gradient");
     const int64_t groups = groups_of(each.name, *each.tensor, in.sizes);
     const Dtype dtype = dtype_of(each.name, *each.tensor);
     void* data =
@@ -130,10 +130,10 @@ NormGradients run_norm(const char* op, const NormArguments& a, std::initializer_
     }
   }
 
-  const backward::NormPlan plan = backward::plan_norm(p, sums, in.device.facts(0));
+  const rowwise::NormBackwardPlan plan = rowwise::plan_norm_backward(p, sums, in.device.facts(0));
   check(op, plan.status);
   Tensor workspace = allocate(first, {plan.workspace_floats}, Dtype::kFloat32);
-  check(op, backward::norm(p, sums, plan, floats_of(workspace), in.device.stream()));
+  check(op, rowwise::norm_backward(p, sums, plan, floats_of(workspace), in.device.stream()));
   return out;
 }
 
@@ -142,7 +142,7 @@ std::pair<Tensor, OptionalTensor> run_activation(const char* op, const Tensor& g
                                                  const Tensor& x, const OptionalTensor& up,
                                                  Activation activation, bool halves = false) {
   Inputs in("grad", grad);
-  backward::ActivationParams p;
+  rowwise::ActivationBackwardParams p;
   const RowLayout layout(
       in.device, in.sizes, halves ? RowLayout::Width::kLastDimension : RowLayout::Width::kLongest,
       {in.alike("grad", grad, &p.grad), in.alike(name, x, &p.x), in.alike("up", up, &p.factor)});
@@ -160,7 +160,7 @@ std::pair<Tensor, OptionalTensor> run_activation(const char* op, const Tensor& g
   } else if (up) {
     p.grad_factor = out.second.emplace(allocate(grad, sizes)).mutable_data_ptr();
   }
-  check(op, backward::activation(p, in.device.stream()));
+  check(op, rowwise::activation_backward(p, in.device.stream()));
   return out;
 }
 
@@ -198,7 +198,7 @@ std::pair<Tensor, OptionalTensor> run_rope(const char* op, const char* name, con
   require(p.cos.dtype == in.dtype || p.cos.dtype == Dtype::kFloat32, "cos",
           "must be float32, or have the dtype of the first input");
   require(p.sin.dtype == p.cos.dtype, "sin", "must have the dtype of cos");
-  check(op, backward::rope(p, in.device.stream()));
+  check(op, rowwise::rope_backward(p, in.device.stream()));
   return out;
 }
 
@@ -212,9 +212,9 @@ std::tuple<Tensor, Tensor, Tensor> norm_backward(const Tensor& grad, const Optio
                                                  const Tensor& x, const OptionalTensor& weight,
                                                  const OptionalTensor& bias, double eps, bool centered,
                                                  int64_t wanted) {
-  const NormGradients out = run_norm(
-      "norm_backward", {grad, grad_sum, x, {}, {}, {}, {}, {}, weight},
-      {{"weight", weight, backward::kWeight}, {"bias", bias, backward::kShift}}, eps, centered, wanted);
+  const NormGradients out = run_norm("norm_backward", {grad, grad_sum, x, {}, {}, {}, {}, {}, weight},
+                                     {{"weight", weight, rowwise::kWeight}, {"bias", bias, rowwise::kShift}},
+                                     eps, centered, wanted);
   return {*out.residual, out.parameters[0], out.parameters[1]};
 }
 
@@ -226,13 +226,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tenso
   require(gate || (!gate_table && !update), "gate", "must be given with its table and the update");
   const NormGradients out =
       run_norm("adaln_backward", {grad, grad_sum, x, update, gate, gate_table, scale, scale_table, weight},
-               {{"gate", gate, backward::kGate, &backward::NormParams::grad_gate},
-                {"gate_table", gate_table, backward::kGate},
-                {"scale", scale, backward::kScale, &backward::NormParams::grad_scale},
-                {"scale_table", scale_table, backward::kScale},
-                {"shift", shift, backward::kShift},
-                {"shift_table", shift_table, backward::kShift},
-                {"weight", weight, backward::kWeight}},
+               {{"gate", gate, rowwise::kGate, &rowwise::NormBackwardParams::grad_gate},
+                {"gate_table", gate_table, rowwise::kGate},
+                {"scale", scale, rowwise::kScale, &rowwise::NormBackwardParams::grad_scale},
+                {"scale_table", scale_table, rowwise::kScale},
+                {"shift", shift, rowwise::kShift},
+                {"shift_table", shift_table, rowwise::kShift},
+                {"weight", weight, rowwise::kWeight}},
                eps, centered, wanted);
   const std::vector<Tensor>& of = out.parameters;
   return {out.update ? *out.update : allocate(grad, {0}),
@@ -251,8 +251,8 @@ std::tuple<Tensor, Tensor, Tensor> gated_add_backward(const Tensor& grad, const 
                                                       int64_t wanted) {
   const NormGradients out =
       run_norm("gated_add_backward", {{}, grad, {}, update, gate, gate_table, {}, {}, {}},
-               {{"gate", gate, backward::kGate, &backward::NormParams::grad_gate},
-                {"gate_table", gate_table, backward::kGate}},
+               {{"gate", gate, rowwise::kGate, &rowwise::NormBackwardParams::grad_gate},
+                {"gate_table", gate_table, rowwise::kGate}},
                0.0, false, wanted);
   return {*out.update, out.parameters[0], out.parameters[1]};
 }

@@ -3,10 +3,10 @@
 
 #include <limits>
 
-#include "channels/api.h"
+#include "conv/api.h"
 #include "rowwise/slice.cuh"
 
-namespace ltx::channels {
+namespace ltx::conv {
 
 using rowwise::enter_grid;
 using rowwise::for_each;
@@ -29,4 +29,4 @@ __device__ __forceinline__ const T* frame_of(const Video& video, uint32_t sample
   return static_cast<const T*>(video.data) + sample * video.sample_stride + frame * video.frame_stride;
 }
 
-}  // namespace ltx::channels
+}  // namespace ltx::conv

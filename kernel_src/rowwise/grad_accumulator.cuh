@@ -1,10 +1,9 @@
 // A block's running sums of the terms, column by column.
 #pragma once
 
-#include "backward/api.h"
 #include "rowwise/slice.cuh"
 
-namespace ltx::backward {
+namespace ltx::rowwise {
 
 template <Form kForm, int N, int V>
 struct TermSums {
@@ -32,7 +31,7 @@ struct TermSums {
 
  private:
   static __device__ __forceinline__ void spread(const Floats<N> (&own)[V], float* row, uint32_t width) {
-    rowwise::for_each<V>([&](int v) {
+    for_each<V>([&](int v) {
       const uint32_t column = (threadIdx.x + v * blockDim.x) * N;
       if (column < width) *reinterpret_cast<Packed<float, N>*>(row + column) = pack<float>(own[v]);
     });
@@ -57,4 +56,4 @@ struct TermSums {
   }
 };
 
-}  // namespace ltx::backward
+}  // namespace ltx::rowwise

@@ -1,4 +1,4 @@
-// The product in fp32 on the ordinary cores: for fp32, for bf16 on sm_75, and for rows that are not
+// The product in fp32 on the CUDA cores: for fp32, for bf16 on sm_75, and for rows that are not
 // 16-byte aligned. A thread has one feature for all the tile's tokens.
 #include "gemm/launchers.h"
 #include "gemm/staged_epilogue.cuh"
@@ -8,7 +8,7 @@
 namespace ltx::gemm {
 namespace {
 
-constexpr int kTokens = PlainTiles::kTokens;
+constexpr int kTokens = SimtTiles::kTokens;
 constexpr int kThreads = kTileFeatures;
 constexpr int kDepth = 32;
 
@@ -28,9 +28,9 @@ __device__ void load_transposed(float (&to)[kDepth][kPitch], int to_row, const P
 }
 
 template <class T>
-__global__ __launch_bounds__(kThreads) void plain_linear(const __grid_constant__ Params p,
-                                                         const __grid_constant__ Scheduler scheduler,
-                                                         const bool aligned) {
+__global__ __launch_bounds__(kThreads) void simt_linear(const __grid_constant__ Params p,
+                                                        const __grid_constant__ Scheduler scheduler,
+                                                        const bool aligned) {
   __shared__ __align__(16) float x[kDepth][kTokens + 4];
   __shared__ float weights[kDepth][kTileFeatures + 1];
   __shared__ StagedTile<T, kTokens> staged;
@@ -65,11 +65,11 @@ __global__ __launch_bounds__(kThreads) void plain_linear(const __grid_constant__
 
 }  // namespace
 
-Status launch_plain(const StepParams& p, const Plan&, const DeviceFacts&, Stream stream) {
-  const Scheduler scheduler(p, kTokens, PlainTiles::kGroupTiles);
+Status launch_simt(const StepParams& p, const Plan&, const DeviceFacts&, Stream stream) {
+  const Scheduler scheduler(p, kTokens, SimtTiles::kGroupTiles);
   return dispatch_dtype(p.dtype, [&](auto element) {
-    return launch<plain_linear<decltype(element)>>({dim3(scheduler.units()), dim3(kThreads)}, stream,
-                                                   Params(p), scheduler, has_aligned_outputs(p));
+    return launch<simt_linear<decltype(element)>>({dim3(scheduler.units()), dim3(kThreads)}, stream,
+                                                  Params(p), scheduler, has_aligned_outputs(p));
   });
 }
 

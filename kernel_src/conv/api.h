@@ -7,7 +7,7 @@
 #include "host/dtype.h"
 #include "host/status.h"
 
-namespace ltx::channels {
+namespace ltx::conv {
 
 constexpr int kMaxChannels = 2048;
 constexpr int kMaxTaps = 27;
@@ -75,4 +75,4 @@ struct GroupNormParams {
 int64_t workspace_floats(const GroupNormParams& params);
 Status group_norm(const GroupNormParams& params, Stream stream);
 
-}  // namespace ltx::channels
+}  // namespace ltx::conv

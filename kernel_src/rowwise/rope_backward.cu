@@ -2,15 +2,11 @@
 //
 // A pair (a, b) became (a cos_a - b sin_a, b cos_b + a sin_b). The transpose is the same map with the sines
 // (-sin_b, -sin_a). Negating them is enough only for tables that repeat their values, which nothing promises.
-#include "backward/api.h"
-#include "backward/rows.cuh"
 #include "device/rotary.cuh"
+#include "rowwise/rows.cuh"
 
-namespace ltx::backward {
+namespace ltx::rowwise {
 namespace {
-
-using rowwise::Pairing;
-using rowwise::RopeParams;
 
 constexpr int kBlockThreads = 128;
 
@@ -26,7 +22,7 @@ __device__ __forceinline__ Floats<N> swap_pairs(const Floats<N>& values) {
 // q heads then k heads), so that a row of the tables comes from memory once.
 template <class T, class Table, Pairing kPairing>
 __global__ __launch_bounds__(kBlockThreads) void transposed_rope(
-    const __grid_constant__ RopeParams p, const __grid_constant__ RowGrid grid,
+    const __grid_constant__ RopeParams p, const __grid_constant__ RowGrid<uint32_t> grid,
     const __grid_constant__ Divisor<uint32_t> half) {
   constexpr int N = kVectorLanes<T>;
   constexpr int kTableLanes = kPairing == Pairing::kAdjacentCompact ? N / 2 : N;
@@ -34,9 +30,9 @@ __global__ __launch_bounds__(kBlockThreads) void transposed_rope(
   const auto [own_row, first] = divide(blockIdx.x * kBlockThreads + threadIdx.x, half);
   const auto [token, sample, any_head] = grid.index(min(own_row, grid.rows - 1));
   const uint32_t query_heads = p.q.heads;
-  const rowwise::RopeInput& input = any_head < query_heads ? p.q : p.k;
+  const RopeInput& input = any_head < query_heads ? p.q : p.k;
   const uint32_t head = any_head < query_heads ? any_head : any_head - query_heads;
-  const RowIndex index{sample, token, head};
+  const RowIndex<uint64_t> index{sample, token, head};
   const uint32_t vectors = static_cast<uint64_t>(p.head_size) / N;
   const uint32_t at[2] = {first, min(first + half.value, vectors - 1)};
   enter_grid();
@@ -67,8 +63,8 @@ __global__ __launch_bounds__(kBlockThreads) void transposed_rope(
 
 }  // namespace
 
-Status rope(const RopeParams& p, Stream stream) {
-  const RowGrid grid(p.tokens, p.batch, p.q.heads + p.k.heads);
+Status rope_backward(const RopeParams& p, Stream stream) {
+  const RowGrid<uint32_t> grid(p.tokens, p.batch, p.q.heads + p.k.heads);
   const int64_t half = ceil_div(p.head_size / vector_lanes(p.q.x.dtype), 2);
   const LaunchShape shape{dim3(ceil_div(grid.rows * half, kBlockThreads)), dim3(kBlockThreads)};
 
@@ -90,4 +86,4 @@ Status rope(const RopeParams& p, Stream stream) {
   });
 }
 
-}  // namespace ltx::backward
+}  // namespace ltx::rowwise

@@ -1,7 +1,7 @@
 // cuDNN wants a filter's channels last too. Weights are never cached, so this runs before every convolution.
-#include "channels/video.cuh"
+#include "conv/video.cuh"
 
-namespace ltx::channels {
+namespace ltx::conv {
 namespace {
 
 constexpr int kStrip = kWarpSize;  // vectors of channels that a block takes, with all their taps
@@ -51,4 +51,4 @@ Status transpose_filters(const FilterParams& p, Stream stream) {
   return size_of(p.dtype) == 2 ? run(uint16_t{}) : run(uint32_t{});
 }
 
-}  // namespace ltx::channels
+}  // namespace ltx::conv

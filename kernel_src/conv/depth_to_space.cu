@@ -1,7 +1,7 @@
 // An upsampler's shuffle, with its bias and residual, as a transposition in registers.
-#include "channels/video.cuh"
+#include "conv/video.cuh"
 
-namespace ltx::channels {
+namespace ltx::conv {
 namespace {
 
 constexpr int kCorners = 8;  // of a 2 x 2 x 2 block
@@ -71,4 +71,4 @@ Status depth_to_space(const DepthToSpaceParams& p, Stream stream) {
   });
 }
 
-}  // namespace ltx::channels
+}  // namespace ltx::conv

@@ -1,8 +1,8 @@
 // All that lies between two convolutions of a video autoencoder, in one pass.
-#include "channels/video.cuh"
+#include "conv/video.cuh"
 #include "device/activation.cuh"
 
-namespace ltx::channels {
+namespace ltx::conv {
 namespace {
 
 constexpr int kMaxThreads = kMaxChannels / kVectorLanes<float>;
@@ -119,4 +119,4 @@ Status pad_frames(const PadParams& p, Stream stream) {
   });
 }
 
-}  // namespace ltx::channels
+}  // namespace ltx::conv

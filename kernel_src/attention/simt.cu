@@ -1,4 +1,4 @@
-// Attention in fp32 on the ordinary cores: for fp32 inputs, and for bf16 on sm_75.
+// Attention in fp32 on the CUDA cores: for fp32 inputs, and for bf16 on sm_75.
 //
 // A warp has a few queries. For the scores a lane is a key; for the output it is every 32nd column.
 #include "attention/launchers.h"
@@ -11,12 +11,12 @@
 namespace ltx::attention {
 namespace {
 
-constexpr int kRows = PlainTiles::kRowsPerWarp;
-constexpr int kKeys = PlainTiles::kKeys;
-constexpr int kQueries = PlainTiles::kWarps * kRows;
-constexpr int kThreads = PlainTiles::kWarps * kWarpSize;
+constexpr int kRows = SimtTiles::kRowsPerWarp;
+constexpr int kKeys = SimtTiles::kKeys;
+constexpr int kQueries = SimtTiles::kWarps * kRows;
+constexpr int kThreads = SimtTiles::kWarps * kWarpSize;
 constexpr int kColumnsPerLane = kMaxHeadSize / kWarpSize;
-using SharedRow = float[PlainTiles::kRowFloats];
+using SharedRow = float[SimtTiles::kRowFloats];
 
 // Rows from `valid` on become zero. Barriers on both sides let tiles take turns in one buffer.
 template <class T>
@@ -32,10 +32,10 @@ __device__ void load_rows(SharedRow* to, int rows, const T* from, int64_t stride
 }
 
 template <class T>
-__global__ __launch_bounds__(kThreads) void plain_attention(const __grid_constant__ Params p,
-                                                            const __grid_constant__ Scheduler scheduler) {
-  extern __shared__ __align__(16) SharedRow plain_memory[];
-  SharedRow* const q = plain_memory;
+__global__ __launch_bounds__(kThreads) void simt_attention(const __grid_constant__ Params p,
+                                                           const __grid_constant__ Scheduler scheduler) {
+  extern __shared__ __align__(16) SharedRow simt_memory[];
+  SharedRow* const q = simt_memory;
   SharedRow* const keys_or_values = q + kQueries;
   const int lane = threadIdx.x % kWarpSize;
   const int first_row = threadIdx.x / kWarpSize * kRows;
@@ -121,11 +121,11 @@ __global__ __launch_bounds__(kThreads) void plain_attention(const __grid_constan
 
 }  // namespace
 
-Status launch_plain(const Params& p, const Plan&, const DeviceFacts& device, Stream stream) {
+Status launch_simt(const Params& p, const Plan&, const DeviceFacts& device, Stream stream) {
   const Scheduler scheduler(p, kQueries, device);
-  const LaunchShape shape{dim3(scheduler.tiles()), dim3(kThreads), PlainTiles::kSharedBytes};
+  const LaunchShape shape{dim3(scheduler.tiles()), dim3(kThreads), SimtTiles::kSharedBytes};
   return dispatch_dtype(p.dtype, [&](auto element) {
-    return launch<plain_attention<decltype(element)>>(shape, stream, p, scheduler);
+    return launch<simt_attention<decltype(element)>>(shape, stream, p, scheduler);
   });
 }
 

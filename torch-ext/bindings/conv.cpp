@@ -1,6 +1,6 @@
-#include "bindings/channels.h"
+#include "bindings/conv.h"
 
-#include "channels/api.h"
+#include "conv/api.h"
 
 namespace ltx::bindings {
 namespace {
@@ -24,7 +24,7 @@ class Inputs {
     return place(name, tensor, sizes, 0, kVectorBytes).data;
   }
 
-  channels::Video video(const char* name, const OptionalTensor& tensor, const Sizes& sizes) {
+  conv::Video video(const char* name, const OptionalTensor& tensor, const Sizes& sizes) {
     if (!tensor) return {};
     const Placed placed = place(name, *tensor, sizes, 2, kVectorBytes);
     return {placed.data, placed.strides[0], placed.strides[1]};
@@ -60,7 +60,7 @@ class Inputs {
 
 // Returns x's sizes.
 Sizes describe(Inputs& inputs, const Tensor& x, const OptionalTensor& bias, int channel_multiple,
-               channels::VideoSum* p) {
+               conv::VideoSum* p) {
   const Sizes sizes = sizes_of(x);
   require(sizes.size() == 5 && sizes[1] > 0, "x", "must be [B, T, H, W, C], with at least one frame");
   if (sizes[4] % channel_multiple)
@@ -72,8 +72,8 @@ Sizes describe(Inputs& inputs, const Tensor& x, const OptionalTensor& bias, int 
 }
 
 Tensor pad(Inputs& inputs, const Tensor& x, const OptionalTensor& residual, int64_t before, int64_t after,
-           channels::PadParams* p) {
-  require(p->channels <= channels::kMaxChannels, "x", "has too many channels");
+           conv::PadParams* p) {
+  require(p->channels <= conv::kMaxChannels, "x", "has too many channels");
   require(before >= 0 && before < kMaxPadding, "before", "is out of range");
   require(after >= 0 && after < kMaxPadding, "after", "is out of range");
   p->residual = inputs.video("residual", residual, sizes_of(x));
@@ -81,7 +81,7 @@ Tensor pad(Inputs& inputs, const Tensor& x, const OptionalTensor& residual, int6
   p->after = after;
   Tensor out = allocate(x, {p->samples, before + p->frames + after, p->height, p->width, p->channels});
   p->out = out.mutable_data_ptr();
-  if (out.numel()) check("pad_frames", channels::pad_frames(*p, inputs.stream()));
+  if (out.numel()) check("pad_frames", conv::pad_frames(*p, inputs.stream()));
   return out;
 }
 
@@ -90,7 +90,7 @@ Tensor pad(Inputs& inputs, const Tensor& x, const OptionalTensor& residual, int6
 Tensor pad_frames(const Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual, int64_t before,
                   int64_t after) {
   Inputs inputs("x", x);
-  channels::PadParams p;
+  conv::PadParams p;
   describe(inputs, x, bias, vector_lanes(inputs.dtype()), &p);
   return pad(inputs, x, residual, before, after, &p);
 }
@@ -100,7 +100,7 @@ std::tuple<Tensor, Tensor> norm_pad_frames(const Tensor& x, const OptionalTensor
                                            const OptionalTensor& scale, const OptionalTensor& shift,
                                            double eps, int64_t before, int64_t after, bool return_sum) {
   Inputs inputs("x", x);
-  channels::PadParams p;
+  conv::PadParams p;
   const Sizes sizes = describe(inputs, x, bias, vector_lanes(inputs.dtype()), &p);
   p.normalized = true;
   p.eps = eps;
@@ -115,7 +115,7 @@ std::tuple<Tensor, Tensor> norm_pad_frames(const Tensor& x, const OptionalTensor
 Tensor depth_to_space(const Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual) {
   Inputs inputs("x", x);
   const int lanes = vector_lanes(inputs.dtype());
-  channels::DepthToSpaceParams p;
+  conv::DepthToSpaceParams p;
   Sizes sizes = describe(inputs, x, bias, 8 * lanes, &p);
   if (residual) {
     p.residual_channels = sizes[4] = residual->dim() ? sizes_of(*residual).back() : 0;
@@ -125,20 +125,20 @@ Tensor depth_to_space(const Tensor& x, const OptionalTensor& bias, const Optiona
   }
   Tensor out = allocate(x, {p.samples, 2 * p.frames - 1, 2 * p.height, 2 * p.width, p.channels / 8});
   p.out = out.mutable_data_ptr();
-  if (out.numel()) check("depth_to_space", channels::depth_to_space(p, inputs.stream()));
+  if (out.numel()) check("depth_to_space", conv::depth_to_space(p, inputs.stream()));
   return out;
 }
 
 Tensor transpose_filters(const Tensor& weight) {
   Inputs inputs("weight", weight);
   const Sizes sizes = sizes_of(weight);
-  require(sizes.size() == 3 && sizes[1] % vector_lanes(inputs.dtype()) == 0 && sizes[2] <= channels::kMaxTaps,
+  require(sizes.size() == 3 && sizes[1] % vector_lanes(inputs.dtype()) == 0 && sizes[2] <= conv::kMaxTaps,
           "weight", "must be [filters, channels, taps], with whole vectors of channels and at most 27 taps");
   Tensor out = allocate(weight, {sizes[0], sizes[2], sizes[1]});
-  const channels::FilterParams p{
+  const conv::FilterParams p{
       inputs.dtype(),        sizes[0], sizes[1], sizes[2], inputs.aligned("weight", weight, sizes),
       out.mutable_data_ptr()};
-  if (out.numel()) check("transpose_filters", channels::transpose_filters(p, inputs.stream()));
+  if (out.numel()) check("transpose_filters", conv::transpose_filters(p, inputs.stream()));
   return out;
 }
 
@@ -151,17 +151,17 @@ Tensor group_norm(const Tensor& x, const OptionalTensor& offset, const OptionalT
   Tensor out = allocate(x, sizes);
   if (out.numel() == 0) return out;
 
-  channels::GroupNormParams p{inputs.dtype(), sizes[0], sizes[1], x.numel() / sizes[0] / sizes[1], groups};
+  conv::GroupNormParams p{inputs.dtype(), sizes[0], sizes[1], x.numel() / sizes[0] / sizes[1], groups};
   p.x = inputs.contiguous("x", x, sizes);
   p.offset = inputs.contiguous("offset", offset, {p.samples, p.channels});
   p.weight = inputs.contiguous("weight", weight, {p.channels});
   p.bias = inputs.contiguous("bias", bias, {p.channels});
   p.eps = eps;
   p.silu = silu;
-  Tensor workspace = allocate(x, {channels::workspace_floats(p)}, Dtype::kFloat32);
+  Tensor workspace = allocate(x, {conv::workspace_floats(p)}, Dtype::kFloat32);
   p.workspace = floats_of(workspace);
   p.out = out.mutable_data_ptr();
-  check("group_norm", channels::group_norm(p, inputs.stream()));
+  check("group_norm", conv::group_norm(p, inputs.stream()));
   return out;
 }
 

@@ -5,19 +5,16 @@
 // where only a LayerNorm has mean(g). The row is in registers anyway, so r is computed again, not stored.
 #include <cstring>
 
-#include "backward/rows.cuh"
-#include "backward/term_sums.cuh"
+#include "rowwise/grad_accumulator.cuh"
 #include "rowwise/resident_norm.cuh"
 
-namespace ltx::backward {
+namespace ltx::rowwise {
 namespace {
 
-using rowwise::for_each;
-
-constexpr int V = rowwise::kResidentVectors;
+constexpr int V = kResidentVectors;
 
 struct Schedule {
-  RowGrid grid;
+  RowGrid<uint32_t> grid;
   uint32_t group_rows;
   Divisor<uint32_t> chunks;
   float* partials[kTerms];
@@ -33,16 +30,16 @@ struct Place {
 
   uint32_t vectors, at[V];
   uint32_t row, own_vectors;
-  RowIndex index;
+  RowIndex<uint64_t> index;
 
   __device__ __forceinline__ explicit Place(uint32_t width) : vectors(width / N) {
     for_each<V>([&](int v) { at[v] = min(threadIdx.x + v * blockDim.x, vectors - 1); });
   }
 
-  __device__ __forceinline__ void move_to(const RowGrid& grid, uint32_t own_row, uint32_t end) {
+  __device__ __forceinline__ void move_to(const RowGrid<uint32_t>& grid, uint32_t own_row, uint32_t end) {
     row = min(own_row, end - 1);
     own_vectors = own_row < end ? vectors : 0;
-    index = index_of(grid, row);
+    index = wide_index(grid, row);
   }
 
   __device__ __forceinline__ bool is_inside(int v) const {
@@ -98,11 +95,11 @@ struct Place {
 
 // The sums leave registers for few rows at a time, so a block asks L2 for its next row meanwhile.
 template <Form kForm>
-__device__ __forceinline__ void prefetch(const NormParams& p, const RowGrid& grid, uint32_t row,
-                                         uint32_t vectors) {
+__device__ __forceinline__ void prefetch(const NormBackwardParams& p, const RowGrid<uint32_t>& grid,
+                                         uint32_t row, uint32_t vectors) {
   const bool narrow = blockDim.x < kWarpSize;  // a warp would issue its rows' bulk requests one by one
   if (!narrow && threadIdx.x > 0) return;
-  const RowIndex index = index_of(grid, row);
+  const RowIndex<uint64_t> index = wide_index(grid, row);
   const auto ask_for = [&](const Operand& operand) {
     const char* start = Row<1>(operand, index).start;
     if (narrow) {
@@ -118,11 +115,11 @@ __device__ __forceinline__ void prefetch(const NormParams& p, const RowGrid& gri
 
 // Turns x into norm(x), and returns its inverse RMS.
 template <class T, int N>
-__device__ __forceinline__ float normalize(Floats<N> (&x)[V], const NormParams& p, const Place<T>& place,
-                                           float inverse_width) {
+__device__ __forceinline__ float normalize(Floats<N> (&x)[V], const NormBackwardParams& p,
+                                           const Place<T>& place, float inverse_width) {
   if (p.centered) {
     float total = place.own_total([&](int v) { return sum(x[v]); });
-    const float mean = rowwise::exact_mean(row_sum<0>(total), place.vectors * N, inverse_width);
+    const float mean = exact_mean(row_sum<0>(total), place.vectors * N, inverse_width);
     for_each<V>([&](int v) { x[v] = x[v] - mean; });
   }
   float squares = place.own_total([&](int v) { return sum_of_squares(x[v]); });
@@ -134,7 +131,7 @@ __device__ __forceinline__ float normalize(Floats<N> (&x)[V], const NormParams& 
 // Every row takes at least two row sums, so the barrier of one guards the reuse of the other's slot.
 template <class T, Form kForm>
 __global__ __launch_bounds__(resident_threads(kForm)) void norm_gradients(
-    const __grid_constant__ NormParams p, const __grid_constant__ Schedule s) {
+    const __grid_constant__ NormBackwardParams p, const __grid_constant__ Schedule s) {
   constexpr int N = kVectorLanes<T>;
   using Slice = rowwise::Slice<T, V>;
 
@@ -226,9 +223,10 @@ __global__ __launch_bounds__(resident_threads(kForm)) void norm_gradients(
 
 }  // namespace
 
-Status norm(const NormParams& p, const Sums& sums, const NormPlan& plan, float* workspace, Stream stream) {
+Status norm_backward(const NormBackwardParams& p, const Sums& sums, const NormBackwardPlan& plan,
+                     float* workspace, Stream stream) {
   if (!plan.status.ok()) return plan.status;
-  Schedule schedule{RowGrid(p.shape),
+  Schedule schedule{RowGrid<uint32_t>(p.shape),
                     static_cast<uint32_t>(p.shape.rows() / plan.groups),
                     Divisor<uint32_t>(plan.chunks),
                     {},
@@ -249,4 +247,4 @@ Status norm(const NormParams& p, const Sums& sums, const NormPlan& plan, float* 
   return status.ok() && sums.count > 0 ? finish_sums(sums, plan, p.shape.width, workspace, stream) : status;
 }
 
-}  // namespace ltx::backward
+}  // namespace ltx::rowwise

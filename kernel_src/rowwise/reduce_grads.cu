@@ -1,10 +1,9 @@
 // From the blocks' partial sums to the parameters' gradients, in a fixed order.
 #include <algorithm>
 
-#include "backward/api.h"
-#include "backward/rows.cuh"
+#include "rowwise/rows.cuh"
 
-namespace ltx::backward {
+namespace ltx::rowwise {
 namespace {
 
 constexpr int kColumns = 32;  // of a block: one cache line of each partial sum
@@ -67,7 +66,7 @@ __global__ __launch_bounds__(kColumns / 4 * kShares) void add_partials(const __g
 
 }  // namespace
 
-Status finish_sums(const Sums& sums, const NormPlan& plan, int64_t width, const float* workspace,
+Status finish_sums(const Sums& sums, const NormBackwardPlan& plan, int64_t width, const float* workspace,
                    Stream stream) {
   const int64_t tiles = ceil_div(width, kColumns);
   Jobs jobs{{}, static_cast<uint32_t>(width), Divisor<uint32_t>(tiles)};
@@ -79,4 +78,4 @@ Status finish_sums(const Sums& sums, const NormPlan& plan, int64_t width, const 
   return launch<add_partials>(shape, stream, jobs);
 }
 
-}  // namespace ltx::backward
+}  // namespace ltx::rowwise

@@ -1,9 +1,9 @@
 // GroupNorm and SiLU in three launches: the moments of short runs, their merge into a line for each channel,
 // and that line. A batch has too few groups to fill a GPU with a block each.
-#include "channels/video.cuh"
+#include "conv/video.cuh"
 #include "device/activation.cuh"
 
-namespace ltx::channels {
+namespace ltx::conv {
 namespace {
 
 constexpr int kLoads = 4;  // of a thread
@@ -175,4 +175,4 @@ Status group_norm(const GroupNormParams& p, Stream stream) {
   });
 }
 
-}  // namespace ltx::channels
+}  // namespace ltx::conv
