@@ -86,11 +86,11 @@ def main() -> int:
     parser.add_argument(
         "shapes",
         nargs="+",
-        help="batch,heads,kv_heads,queries,keys,head_size[,causal|bias]; "
-        "for linear, gemv and fp8, tokens,features,depth[,gelu|gated]",
+        help="batch,heads,kv_heads,queries,keys,head_dim[,causal|bias]; "
+        "for linear, gemv and fp8, M,N,K[,gelu|gated]",
     )
     parser.add_argument(
-        "--try", dest="grids", action="append", default=[], help='such as "kKeys=64,128 kStages=2"'
+        "--try", dest="grids", action="append", default=[], help='such as "kBlockN=64,128 kStages=2"'
     )
     parser.add_argument("--arch", default="90a", help="what to compile for")
     parser.add_argument("--rounds", type=int, default=6, choices=range(2, 101), metavar="N")

@@ -22,10 +22,10 @@ class Attention:
         self.shape = Shape.parse(shape)
         self.kernel = kernel
         self.harness = Path(__file__).with_suffix(".cu")
-        padded_size = max(64, 1 << (self.shape.head_size - 1).bit_length())
+        head_dim = self.shape[5]
         self.macros = {
             f"KERNEL_{kernel}": 1,
-            "HEAD_SIZE": padded_size,
+            "HEAD_DIM": max(64, 1 << (head_dim - 1).bit_length()),
             "KEY_BIAS": int(self.shape.form == "bias"),
         }
         self.label = f"{kernel} {self.shape}"
@@ -59,7 +59,7 @@ class Attention:
             0, shape.queries - 1, min(shape.queries, ORACLE_QUERIES), device=q.device
         ).long()
         grouped = q[:, rows].double().unflatten(2, (shape.kv_heads, -1))
-        scores = torch.einsum("bqhgd,bkhd->bhgqk", grouped, k.double()) / math.sqrt(shape.head_size)
+        scores = torch.einsum("bqhgd,bkhd->bhgqk", grouped, k.double()) / math.sqrt(q.shape[-1])
         if bias is not None:
             scores += bias[:, None]
         if shape.form == "causal":

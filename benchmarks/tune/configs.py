@@ -26,17 +26,17 @@ SOURCES = PROJECT_ROOT / "kernel_src"
 class Built(NamedTuple):
     config: str
     library: Path | None
-    remark: str  # the compiler's error, or its warning of spills or serialised products
+    remark: str  # the compiler's error, or its warning of spills or serialised wgmma
 
 
 def expand(grids: Sequence[str]) -> list[str]:
-    """Each grid, such as "kKeys=64,128 kStages=2", gives every combination. The defaults come first."""
+    """Each grid, such as "kBlockN=64,128 kStages=2", gives every combination. The defaults come first."""
     configs = [""]
     for grid in grids:
         axes = []
         for setting in grid.split():
             if not re.fullmatch(r"k\w+=\d+(,\d+)*", setting):
-                raise ValueError(f"--try takes settings such as kKeys=64,128, got {setting!r}")
+                raise ValueError(f"--try takes settings such as kBlockN=64,128, got {setting!r}")
             name, values = setting.split("=")
             axes.append([f"{name}={value}" for value in values.split(",")])
         configs += map(" ".join, itertools.product(*axes))

@@ -1,4 +1,4 @@
-// One config of a product, behind a C function. The tuning tool writes config.h.
+// One config of a GEMM, behind a C function. The tuning tool writes config.h.
 #include "config.h"  // KERNEL_*, OVERRIDES
 #include "gemm/gemv_kernel.cuh"
 #include "gemm/wgmma_kernel.cuh"
@@ -9,7 +9,7 @@ namespace ltx::gemm {
 #if KERNEL_gemv
 using Defaults = GemvTiles;
 #else
-using Defaults = WgmmaTiles<192, 1>;
+using Defaults = PingPongTiles<192>;
 #endif
 
 struct Tuned : Defaults {
@@ -17,7 +17,7 @@ struct Tuned : Defaults {
 };
 
 // Contiguous bf16 (x, weight, bias, gate, residual, out); with FP8, the scales of x and of the weight
-// follow. `sizes` is (tokens, features, depth, gelu, samples).
+// follow. `sizes` is (M, N, K, gelu, samples).
 extern "C" __attribute__((visibility("default"))) const char* run(void* const* tensors, const int* sizes,
                                                                   Stream stream) {
   using T = __nv_bfloat16;
@@ -25,24 +25,24 @@ extern "C" __attribute__((visibility("default"))) const char* run(void* const* t
   Fp8Params p;
   p.x_scales = static_cast<const float*>(tensors[6]);
   p.weight_scales[0] = static_cast<const float*>(tensors[7]);
-  p.depth = sizes[2] / 2;
+  p.k = sizes[2] / 2;
 #else
-  StepParams p;
-  p.depth = sizes[2];
+  DecodeParams p;
+  p.k = sizes[2];
 #endif
-  p.tokens = sizes[0];
+  p.m = sizes[0];
   p.dtype = Dtype::kBFloat16;
   p.activation = sizes[3] ? Activation::kGeluTanh : Activation::kNone;
-  p.x = {tensors[0], p.depth};
-  p.projections[0] = {{tensors[1], p.depth}, tensors[2], tensors[5], sizes[1]};
+  p.x = {tensors[0], p.k};
+  p.projections[0] = {{tensors[1], p.k}, tensors[2], tensors[5], sizes[1]};
   p.gate = {tensors[3], sizes[1]};
-  p.tokens_per_gate = p.tokens / sizes[4];
+  p.rows_per_gate = p.m / sizes[4];
   p.residual = {tensors[4], sizes[1]};
 
   DeviceFacts device;
   if (const Status status = get_device_facts(&device); !status.ok()) return status.error;
 #if KERNEL_gemv
-  if (p.tokens > kMaxGemvTokens) return "it takes at most 16 tokens";
+  if (p.m > kMaxGemvM) return "M is too large for the GEMV kernel";
   return launch_gemv<T, Tuned>(p, device, stream).error;
 #else
   return launch_wgmma<T, Tuned>(p, device, stream).error;

@@ -9,37 +9,37 @@
 
 namespace ltx::attention {
 
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadDim = 256;
 
-// [batch, tokens, heads, head_size] with contiguous, 16-byte aligned heads. Strides count elements.
+// [batch, seqlen, heads, head_dim] with contiguous, 16-byte aligned heads. Strides count elements.
 struct Heads {
   const void* data = nullptr;
-  int64_t sample_stride = 0, token_stride = 0, head_stride = 0;
+  int64_t batch_stride = 0, token_stride = 0, head_stride = 0;
 };
 
-// Broadcast to [batch, heads, queries, keys]. Strides are in bytes.
+// Broadcast to [batch, heads, seqlen_q, seqlen_k]. Strides are in bytes.
 struct Mask {
   const void* data = nullptr;
-  int64_t sample_stride = 0, head_stride = 0, query_stride = 0, key_stride = 0;
+  int64_t batch_stride = 0, head_stride = 0, query_stride = 0, key_stride = 0;
   bool boolean = false;           // true attends
   Dtype dtype = Dtype::kFloat32;  // of an additive mask
 };
 
-// Only `keys` may be zero.
+// Only `seqlen_k` may be zero.
 struct Params {
   Heads q, k, v;
   Mask mask;
   const int32_t* kv_lengths = nullptr;  // [batch]; nothing past a length is used, be it NaN
   int64_t kv_lengths_stride = 1;
   void* out = nullptr;          // contiguous, like q
-  float* lse = nullptr;         // [batch, heads, queries], optional
-  float* out_scales = nullptr;  // [batch, queries]; with them `out` is e4m3. Only kWgmma takes them.
+  float* lse = nullptr;         // [batch, heads, seqlen_q], optional
+  float* out_scales = nullptr;  // [batch, seqlen_q]; with them `out` is e4m3. Only kWgmma takes them.
   float* workspace = nullptr;   // Plan::workspace_floats
-  int batch = 0, queries = 0, keys = 0, heads = 0, kv_heads = 0, head_size = 0;
+  int batch = 0, seqlen_q = 0, seqlen_k = 0, heads = 0, kv_heads = 0, head_dim = 0;
   Dtype dtype = Dtype::kFloat32;
   float scale = 1.0f;
   // A query sees this many keys, ending at its own; the last query's is the last valid key.
-  // Zero means that it sees all; causal attention is a window of `keys`.
+  // Zero means that it sees all; causal attention is a window of `seqlen_k`.
   int window = 0;
 };
 
@@ -47,10 +47,10 @@ enum class Kernel { kSimt, kMma, kWgmma, kDecode, kTcgen05 };
 
 struct Plan {
   Kernel kernel = Kernel::kSimt;
-  bool turing = false;   // the sm_75 build of kMma or kDecode
-  int padded_size = 0;   // the head size that the kernel is compiled for
-  int shared_bytes = 0;  // of a block
-  int splits = 1;        // of the keys, in kDecode
+  bool turing = false;      // the sm_75 build of kMma or kDecode
+  int padded_head_dim = 0;  // the head_dim that the kernel is compiled for
+  int shared_bytes = 0;     // of a block
+  int splits = 1;           // split-KV, in kDecode
   int64_t workspace_floats = 0;
 };
 

@@ -34,38 +34,38 @@ struct Range {
 };
 
 // The keys of one sample.
-struct Keys {
+struct SeqlenInfo {
   int length;
-  int lead;  // a query's own key is this far ahead of it
+  int causal_offset;  // a query's own key is this far ahead of it
   int window;
 
-  __device__ __forceinline__ Keys(const Params& p, int sample)
+  __device__ __forceinline__ SeqlenInfo(const Params& p, int sample)
       : length(p.kv_lengths
-                   ? min(max(ptx::load_fresh(p.kv_lengths + sample * p.kv_lengths_stride), 0), p.keys)
-                   : p.keys),
-        lead(length - p.queries),
+                   ? min(max(ptx::load_fresh(p.kv_lengths + sample * p.kv_lengths_stride), 0), p.seqlen_k)
+                   : p.seqlen_k),
+        causal_offset(length - p.seqlen_q),
         window(p.window) {}
 
-  __device__ __forceinline__ Range seen_by(int query) const {
+  __device__ __forceinline__ Range key_range(int query) const {
     if (window == 0) return {0, length};
-    return {max(query + lead + 1 - window, 0), min(query + lead + 1, length)};
+    return {max(query + causal_offset + 1 - window, 0), min(query + causal_offset + 1, length)};
   }
 
-  __device__ __forceinline__ bool all_see_all(Range queries, Range keys) const {
-    return keys.begin >= seen_by(queries.end - 1).begin && keys.end <= seen_by(queries.begin).end;
+  __device__ __forceinline__ bool is_unmasked(Range queries, Range keys) const {
+    return keys.begin >= key_range(queries.end - 1).begin && keys.end <= key_range(queries.begin).end;
   }
 
-  // The tiles of kKeys keys that any of the queries sees. There is always one, if only of hidden keys.
-  template <int kKeys>
-  __device__ __forceinline__ Range tiles_seen_by(Range queries) const {
-    const int end = (max(seen_by(queries.end - 1).end, 1) + kKeys - 1) / kKeys;
-    return {min(seen_by(queries.begin).begin / kKeys, end - 1), end};
+  // The tiles of kBlockN keys that any of the queries sees. There is always one, if only of hidden keys.
+  template <int kBlockN>
+  __device__ __forceinline__ Range n_block_range(Range queries) const {
+    const int end = (max(key_range(queries.end - 1).end, 1) + kBlockN - 1) / kBlockN;
+    return {min(key_range(queries.begin).begin / kBlockN, end - 1), end};
   }
 };
 
 template <int N>
-__device__ __forceinline__ void hide_unseen(float (&scores)[N], int first_key, Range upper_row,
-                                            Range lower_row) {
+__device__ __forceinline__ void mask_outside(float (&scores)[N], int first_key, Range upper_row,
+                                             Range lower_row) {
   const int own = first_key + thread_first_column();
   const Range seen[2] = {{upper_row.begin - own, upper_row.end - own},
                          {lower_row.begin - own, lower_row.end - own}};
@@ -80,7 +80,7 @@ struct MaskRow {
   const char* start;
 
   __device__ __forceinline__ MaskRow(const Mask& mask, int sample, int head, int query)
-      : start(static_cast<const char*>(mask.data) + sample * mask.sample_stride + head * mask.head_stride +
+      : start(static_cast<const char*>(mask.data) + sample * mask.batch_stride + head * mask.head_stride +
               query * mask.query_stride) {}
 
   // In base 2, like the scaled scores. A finite value stays finite: the dtype's minimum is not -inf.
@@ -103,7 +103,8 @@ __device__ __forceinline__ void add_mask(float (&scores)[N], const Params& p, in
     mask.boolean = boolean;  // known here, which takes the test out of the loop
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const float bias = (row_of(i) ? lower_row : upper_row).bias(mask, min(own + column_of(i), p.keys - 1));
+      const float bias =
+          (row_of(i) ? lower_row : upper_row).bias(mask, min(own + column_of(i), p.seqlen_k - 1));
       scores[i] = fmaf(scores[i], p.scale * kLog2E, bias);
     }
   };

@@ -9,7 +9,7 @@ namespace {
 
 template <class T, bool kTuring>
 Status launch_mma_or_decode(const Params& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
-  return dispatch_head_size(plan.padded_size, [&](auto size) {
+  return dispatch_head_dim(plan.padded_head_dim, [&](auto size) {
     constexpr int D = decltype(size)::value;
     if (plan.kernel == Kernel::kDecode)
       return launch_decode<T, DecodeTiles<D, kTuring>>(p, plan.splits, stream);

@@ -6,7 +6,7 @@
 namespace ltx::attention {
 
 template <int N>
-__device__ __forceinline__ void hide_unseen(float (&row)[N], int first_key, Range seen) {
+__device__ __forceinline__ void mask_outside(float (&row)[N], int first_key, Range seen) {
   const int first = seen.begin - first_key;
   const unsigned count = max(seen.end - seen.begin, 0);
 #pragma unroll
@@ -15,38 +15,38 @@ __device__ __forceinline__ void hide_unseen(float (&row)[N], int first_key, Rang
 
 template <class T>
 struct RowSoftmax {
-  // To rescale the output is a round trip through tensor memory, so the reference may lag this far behind
-  // the maximum. Weights then reach 2^8, which fp16 holds.
-  static constexpr float kSlack = 8.0f;
+  // To rescale the output is a round trip through tensor memory, so row_max may lag this far behind the true
+  // maximum. P then reaches 2^8, which fp16 holds.
+  static constexpr float kRescaleThreshold = 8.0f;
 
-  float reference = -FLT_MAX;  // finite, so that a hidden score gives zero, not NaN
-  float total = 0.0f;
+  float row_max = -FLT_MAX;  // finite, so that a hidden score gives zero, not NaN
+  float row_sum = 0.0f;
 
   // Returns the factor for the output so far, which is mostly one.
   template <int N>
   __device__ __forceinline__ float step(const float (&scores)[N], ScoreScale scale,
-                                        uint32_t (&weights)[N / 2]) {
-    Floats<kChains> largest;
+                                        uint32_t (&probs)[N / 2]) {
+    Floats<kChains> tile_max;
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      largest[i % kChains] = i < kChains ? scores[i] : fmaxf(largest[i % kChains], scores[i]);
-    const float top = fmaxf(
-        reference, scale.reference_for(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]))));
-    const bool raises = top - reference > kSlack;
-    const float shrink = raises ? ptx::exp2(reference - top) : 1.0f;
-    if (raises) reference = top;
-    const float row_scale = scale.beside(reference);
+      tile_max[i % kChains] = i < kChains ? scores[i] : fmaxf(tile_max[i % kChains], scores[i]);
+    const float new_max = fmaxf(
+        row_max, scale.scaled_max(fmaxf(fmaxf(tile_max[0], tile_max[1]), fmaxf(tile_max[2], tile_max[3]))));
+    const bool raises = new_max - row_max > kRescaleThreshold;
+    const float rescale = raises ? ptx::exp2(row_max - new_max) : 1.0f;
+    if (raises) row_max = new_max;
+    const float row_scale = scale.for_max(row_max);
 
     Floats<kChains> sums{};
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
-      const float first = ptx::exp2(fmaf(scores[i], row_scale, -reference));
-      const float second = ptx::exp2(fmaf(scores[i + 1], row_scale, -reference));
+      const float first = ptx::exp2(fmaf(scores[i], row_scale, -row_max));
+      const float second = ptx::exp2(fmaf(scores[i + 1], row_scale, -row_max));
       sums[i % kChains] += first, sums[i % kChains + 1] += second;
-      weights[i / 2] = round_pair(first, second);
+      probs[i / 2] = round_pair(first, second);
     }
-    total = fmaf(total, shrink, sum(sums));
-    return shrink;
+    row_sum = fmaf(row_sum, rescale, sum(sums));
+    return rescale;
   }
 
  private:

@@ -1,80 +1,80 @@
-// Attention on sm_100. Scores, weights and output all lie in tensor memory, a query to a lane.
+// Attention on sm_100. S, P and O all lie in tensor memory, a query to a lane.
 //
 // A block takes two groups of 128 queries through the same keys, last key first. Each group has a warpgroup
-// for its softmax. Two warps load, one issues q k^T, and one issues weights * v. A softmax frees its scores
+// for its softmax. Two warps load, one issues Q K^T, and one issues P V. A softmax frees its scores
 // as soon as they are in registers, so the next ones are computed under its exponentials.
 //
-// The weights have columns of their own. Were they written over the scores, the next q k^T would have to stay
-// behind their product, and the ISA orders only products into the same sums.
+// P has columns of its own. Were it written over S, the next Q K^T would have to stay behind P V, and the ISA
+// orders only MMAs into the same accumulator.
 #pragma once
 
 #include "attention/row_softmax.cuh"
-#include "attention/scheduler.cuh"
 #include "attention/tensor_maps.cuh"
+#include "attention/tile_scheduler.cuh"
 #include "attention/tiles.h"
 #include "device/swizzled_shared.cuh"
 #include "device/swizzled_tile.cuh"
 #include "device/tensor_memory.cuh"
-#include "ptx/grid_dependency.cuh"
+#include "ptx/pdl.cuh"
 
 namespace ltx::attention {
 
 template <class T, class Tiles>
 struct Tcgen05Attention {
-  static constexpr int D = Tiles::kHeadSize;
-  static constexpr int kGroups = Tiles::kGroups, kGroupQueries = Tiles::kGroupQueries;
-  static constexpr int kKeys = Tiles::kKeys, kStages = Tiles::kStages;
+  static constexpr int D = Tiles::kHeadDim;
+  static constexpr int kGroups = Tiles::kGroups, kGroupM = Tiles::kGroupM;
+  static constexpr int kBlockN = Tiles::kBlockN, kStages = Tiles::kStages;
   static constexpr int kSoftmaxWarps = 4 * kGroups;
   static constexpr int kThreads = ptx::kWarpgroupSize * (kGroups + 1);
   static constexpr int kSoftmaxRegisters = 216, kOtherRegisters = 72;  // of 3 * 168
   static constexpr bool kBFloat16 = std::is_same_v<T, __nv_bfloat16>;
 
-  using QueryTile = SwizzledTile<kGroupQueries, D>;
-  using KeyTile = SwizzledTile<kKeys, D>;
+  using QueryTile = SwizzledTile<kGroupM, D>;
+  using KeyTile = SwizzledTile<kBlockN, D>;
   using OutputTile = SwizzledTile<kWarpSize, 64>;
 
   struct Shared {
     QueryTile q[kGroups];
     KeyTile k[kStages], v[kStages];
     OutputTile out[kSoftmaxWarps];
-    alignas(16) float bias[kStages][kKeys];
-    Pipeline<kStages> k_ring, v_ring, bias_ring;
-    Pipeline<1> q_ring[kGroups], score_ring[kGroups], weight_ring[kGroups];
-    TensorMemory<1> memory;
+    alignas(16) float bias[kStages][kBlockN];
+    Pipeline<kStages> k_pipeline, v_pipeline, bias_pipeline;
+    Pipeline<1> q_pipeline[kGroups], s_pipeline[kGroups], p_pipeline[kGroups];
+    TensorMemory<1> tmem;
   };
-  static_assert(offsetof(Shared, memory) + sizeof(Shared::memory) <= Tiles::kSharedBytes);
-  static_assert(Tiles::output_column(kGroups) <= ptx::kTensorColumns);
+  static_assert(offsetof(Shared, tmem) + sizeof(Shared::tmem) <= Tiles::kSharedBytes);
+  static_assert(Tiles::o_column(kGroups) <= ptx::kTmemColumns);
 
-  struct Job : Work {
-    Keys keys;
+  struct Job : WorkTile {
+    SeqlenInfo keys;
 
     // The tiles of keys that any group sees.
-    __device__ __forceinline__ Range tiles() const { return keys.tiles_seen_by<kKeys>(queries); }
+    __device__ __forceinline__ Range tiles() const { return keys.n_block_range<kBlockN>(queries); }
 
     // Empty if the group has no queries.
     __device__ __forceinline__ Range tiles_of(int group) const {
-      const int first = queries.begin + group * kGroupQueries;
+      const int first = queries.begin + group * kGroupM;
       if (first >= queries.end) return {0, 0};
-      return keys.tiles_seen_by<kKeys>({first, min(first + kGroupQueries, queries.end)});
+      return keys.n_block_range<kBlockN>({first, min(first + kGroupM, queries.end)});
     }
   };
 
   const Params& p;
   const TensorMaps& maps;
-  const Scheduler& scheduler;
+  const TileScheduler& scheduler;
   Shared& shared;
-  const uint32_t memory;
+  const uint32_t tmem;
 
   __device__ __forceinline__ static void init_barriers(Shared& shared) {
-    shared.k_ring.init(1, 1);
-    shared.v_ring.init(1, 1);
-    shared.bias_ring.init(kWarpSize, Tiles::kQueries);
+    shared.k_pipeline.init(1, 1);
+    shared.v_pipeline.init(1, 1);
+    shared.bias_pipeline.init(kWarpSize, Tiles::kBlockM);
     for (int group = 0; group < kGroups; ++group) {
-      shared.q_ring[group].init(1, 1);
-      shared.score_ring[group].init(1, kGroupQueries);
-      shared.weight_ring[group].init(kGroupQueries, 1);
+      shared.q_pipeline[group].init(1, 1);
+      shared.s_pipeline[group].init(1, kGroupM);
+      shared.p_pipeline[group].init(kGroupM, 1);
     }
-    ptx::fence_for_async_readers();
+    ptx::fence_proxy_async();
   }
 
   __device__ __forceinline__ static bool holds(Range tiles, int tile) {
@@ -84,9 +84,9 @@ struct Tcgen05Attention {
   template <class Body>
   __device__ __forceinline__ void for_each_job(Body body) const {
 #pragma unroll 1
-    for (uint32_t round = 0, tile; (tile = Scheduler::tile_in_round(round)) < scheduler.tiles(); ++round) {
-      const Work work = scheduler.work(tile);
-      body(Job{work, Keys(p, work.sample)});
+    for (uint32_t wave = 0, tile; (tile = TileScheduler::tile_in_wave(wave)) < scheduler.tiles(); ++wave) {
+      const WorkTile work = scheduler.work(tile);
+      body(Job{work, SeqlenInfo(p, work.sample)});
     }
   }
 
@@ -99,101 +99,104 @@ struct Tcgen05Attention {
 
   // One warp. It also turns any kind of key mask into floats.
   __device__ __forceinline__ void load_queries_and_keys() const {
-    Cursor<1> q_at[kGroups];
-    Cursor<kStages> at;
+    PipelineState<1> q_state[kGroups];
+    PipelineState<kStages> state;
     for_each_job([&](const Job& job) {
       for_each_tile(job, [&](int tile) {
-        load(shared.k[at.stage], shared.k_ring.acquire(at), maps.k, tile * kKeys, job.kv_head, job.sample);
+        load(shared.k[state.stage], shared.k_pipeline.producer_acquire(state), maps.k, tile * kBlockN,
+             job.kv_head, job.sample);
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
           if (tile != job.tiles_of(group).end - 1) continue;
-          load(shared.q[group], shared.q_ring[group].acquire(q_at[group]), maps.q,
-               job.queries.begin + group * kGroupQueries, job.head, job.sample);
-          q_at[group].advance();
+          load(shared.q[group], shared.q_pipeline[group].producer_acquire(q_state[group]), maps.q,
+               job.queries.begin + group * kGroupM, job.head, job.sample);
+          q_state[group].advance();
         }
-        if (p.mask.data) load_bias(job, tile, at);
-        at.advance();
+        if (p.mask.data) load_bias(job, tile, state);
+        state.advance();
       });
     });
-    drain(shared.k_ring, at);  // its last release follows those of the queries
+    producer_tail(shared.k_pipeline, state);  // its last release follows those of the queries
   }
 
   // One warp.
   __device__ __forceinline__ void load_values() const {
-    Cursor<kStages> at;
+    PipelineState<kStages> state;
     for_each_job([&](const Job& job) {
       for_each_tile(job, [&](int tile) {
-        load(shared.v[at.stage], shared.v_ring.acquire(at), maps.v, tile * kKeys, job.kv_head, job.sample);
-        at.advance();
+        load(shared.v[state.stage], shared.v_pipeline.producer_acquire(state), maps.v, tile * kBlockN,
+             job.kv_head, job.sample);
+        state.advance();
       });
     });
-    drain(shared.v_ring, at);
+    producer_tail(shared.v_pipeline, state);
   }
 
-  // One thread: scores = q k^T.
-  __device__ __forceinline__ void issue_scores() const {
-    constexpr ptx::ProductShape kShape{kGroupQueries, kKeys, kBFloat16};
-    Cursor<1> q_at[kGroups], score_at[kGroups];
-    Cursor<kStages> at;
+  // One thread: S = Q K^T.
+  __device__ __forceinline__ void issue_qk() const {
+    constexpr ptx::InstrDescriptor kShape{kGroupM, kBlockN, kBFloat16};
+    PipelineState<1> q_state[kGroups], s_state[kGroups];
+    PipelineState<kStages> state;
     for_each_job([&](const Job& job) {
       const Range seen[kGroups] = {job.tiles_of(0), job.tiles_of(1)};
       for_each_tile(job, [&](int tile) {
-        const auto k = ptx::SharedMatrix::at(shared.k[at.stage].address());
-        shared.k_ring.wait_until_full(at);
+        const auto k = ptx::SmemDescriptor::at(shared.k[state.stage].address());
+        shared.k_pipeline.consumer_wait(state);
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
           if (!holds(seen[group], tile)) continue;
-          const auto q = ptx::SharedMatrix::at(shared.q[group].address());
-          if (tile == seen[group].end - 1) shared.q_ring[group].wait_until_full(q_at[group]);
-          if constexpr (Tiles::kSharesScores) shared.score_ring[1 - group].acquire(score_at[1 - group]);
-          const uint32_t full = shared.score_ring[group].acquire(score_at[group]);
-          ptx::fence_after_sync();
+          const auto q = ptx::SmemDescriptor::at(shared.q[group].address());
+          if (tile == seen[group].end - 1) shared.q_pipeline[group].consumer_wait(q_state[group]);
+          if constexpr (Tiles::kSharesScores)
+            shared.s_pipeline[1 - group].producer_acquire(s_state[1 - group]);
+          const uint32_t full = shared.s_pipeline[group].producer_acquire(s_state[group]);
+          ptx::tcgen05_fence_after_sync();
 #pragma unroll
           for (int step = 0; step < D / 16; ++step) {
-            ptx::multiply<1>(memory + Tiles::score_column(group), q + QueryTile::step_bytes(step),
-                             k + KeyTile::step_bytes(step), kShape, step > 0);
+            ptx::tcgen05_mma<1>(tmem + Tiles::s_column(group), q + QueryTile::step_bytes(step),
+                                k + KeyTile::step_bytes(step), kShape, step > 0);
           }
-          ptx::arrive_after_products<1>(full);
-          score_at[group].advance();
+          ptx::tcgen05_commit<1>(full);
+          s_state[group].advance();
           if (tile > seen[group].begin) continue;
-          release_after_products<1>(shared.q_ring[group], q_at[group]);
-          q_at[group].advance();
+          release_after_mma<1>(shared.q_pipeline[group], q_state[group]);
+          q_state[group].advance();
         }
-        release_after_products<1>(shared.k_ring, at);
-        at.advance();
+        release_after_mma<1>(shared.k_pipeline, state);
+        state.advance();
       });
     });
   }
 
-  // One warp: output += weights v.
-  __device__ __forceinline__ void issue_values() const {
-    constexpr ptx::ProductShape kShape{kGroupQueries, D, kBFloat16, true};
-    Cursor<1> weight_at[kGroups];
-    Cursor<kStages> at;
+  // One warp: O += P V.
+  __device__ __forceinline__ void issue_pv() const {
+    constexpr ptx::InstrDescriptor kShape{kGroupM, D, kBFloat16, true};
+    PipelineState<1> p_state[kGroups];
+    PipelineState<kStages> state;
     for_each_job([&](const Job& job) {
       const Range seen[kGroups] = {job.tiles_of(0), job.tiles_of(1)};
       for_each_tile(job, [&](int tile) {
-        const auto v = ptx::SharedMatrix::at(shared.v[at.stage].address(), KeyTile::kSlabBytes);
-        shared.v_ring.wait_until_full(at);
-        if (p.kv_lengths) clear_rows(shared.v[at.stage], job.keys.length - tile * kKeys);
+        const auto v = ptx::SmemDescriptor::at(shared.v[state.stage].address(), KeyTile::kSlabBytes);
+        shared.v_pipeline.consumer_wait(state);
+        if (p.kv_lengths) clear_rows(shared.v[state.stage], job.keys.length - tile * kBlockN);
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
           if (!holds(seen[group], tile)) continue;
-          shared.weight_ring[group].wait_until_full(weight_at[group]);
-          ptx::fence_after_sync();
+          shared.p_pipeline[group].consumer_wait(p_state[group]);
+          ptx::tcgen05_fence_after_sync();
           if (ptx::elect_one()) {
 #pragma unroll
-            for (int step = 0; step < kKeys / 16; ++step) {
-              ptx::multiply<1>(
-                  memory + Tiles::output_column(group), memory + Tiles::weight_column(group) + 8 * step,
-                  v + 16 * step * ptx::kSwizzleBytes, kShape, step > 0 || tile < seen[group].end - 1);
+            for (int step = 0; step < kBlockN / 16; ++step) {
+              ptx::tcgen05_mma<1>(tmem + Tiles::o_column(group), tmem + Tiles::p_column(group) + 8 * step,
+                                  v + 16 * step * ptx::kSwizzleBytes, kShape,
+                                  step > 0 || tile < seen[group].end - 1);
             }
-            release_after_products<1>(shared.weight_ring[group], weight_at[group]);
+            release_after_mma<1>(shared.p_pipeline[group], p_state[group]);
           }
-          weight_at[group].advance();
+          p_state[group].advance();
         }
-        if (ptx::elect_one()) release_after_products<1>(shared.v_ring, at);
-        at.advance();
+        if (ptx::elect_one()) release_after_mma<1>(shared.v_pipeline, state);
+        state.advance();
       });
     });
   }
@@ -207,28 +210,28 @@ struct Tcgen05Attention {
     if (ptx::elect_one()) to.load(map, token, head, sample, full);
   }
 
-  __device__ __forceinline__ void load_bias(const Job& job, int tile, Cursor<kStages> at) const {
+  __device__ __forceinline__ void load_bias(const Job& job, int tile, PipelineState<kStages> state) const {
     const MaskRow row(p.mask, job.sample, job.head, 0);
     const int lane = threadIdx.x % kWarpSize;
-    float values[kKeys / kWarpSize];
+    float values[kBlockN / kWarpSize];
 #pragma unroll
-    for (int i = 0; i < kKeys / kWarpSize; ++i)
-      values[i] = row.bias(p.mask, min(tile * kKeys + i * kWarpSize + lane, p.keys - 1));
-    const uint32_t full = shared.bias_ring.acquire(at);
+    for (int i = 0; i < kBlockN / kWarpSize; ++i)
+      values[i] = row.bias(p.mask, min(tile * kBlockN + i * kWarpSize + lane, p.seqlen_k - 1));
+    const uint32_t full = shared.bias_pipeline.producer_acquire(state);
 #pragma unroll
-    for (int i = 0; i < kKeys / kWarpSize; ++i) shared.bias[at.stage][i * kWarpSize + lane] = values[i];
-    ptx::arrive(full);
+    for (int i = 0; i < kBlockN / kWarpSize; ++i) shared.bias[state.stage][i * kWarpSize + lane] = values[i];
+    ptx::mbarrier_arrive(full);
   }
 
-  // A cache may hold NaN past its length, and a weight of zero does not cancel that.
+  // A KV cache may hold NaN past its length, and a P of zero does not cancel that.
   __device__ __forceinline__ static void clear_rows(KeyTile& values, int first_row) {
-    if (first_row >= kKeys) return;
+    if (first_row >= kBlockN) return;
 #pragma unroll 1
-    for (int chunk = 8 * first_row + threadIdx.x % kWarpSize; chunk < 8 * kKeys; chunk += kWarpSize) {
+    for (int chunk = 8 * first_row + threadIdx.x % kWarpSize; chunk < 8 * kBlockN; chunk += kWarpSize) {
 #pragma unroll
       for (auto& slab : values.chunks) slab[chunk / 8][chunk % 8] = {};
     }
-    ptx::fence_for_async_readers();
+    ptx::fence_proxy_async();
     __syncwarp();
   }
 };
@@ -238,11 +241,11 @@ template <class T, class Tiles>
 class Tcgen05Attention<T, Tiles>::Group : Tcgen05Attention {
  public:
   __device__ __forceinline__ Group(const Tcgen05Attention& block, int warp)
-      : Tcgen05Attention(block), warp(warp), group(warp / 4), lanes(memory + own_lanes()) {}
+      : Tcgen05Attention(block), warp(warp), group(warp / 4), lanes(tmem + warp_tmem_offset()) {}
 
   __device__ __forceinline__ void run() {
     for_each_job([&](const Job& job) { attend(job); });
-    ptx::wait_for_store_sources();
+    ptx::tma_store_wait();
   }
 
  private:
@@ -251,8 +254,8 @@ class Tcgen05Attention<T, Tiles>::Group : Tcgen05Attention {
   const int warp, group;
   const uint32_t lanes;
   const int lane = threadIdx.x % kWarpSize;
-  Cursor<1> at;  // of the scores and the weights
-  Cursor<kStages> bias_at;
+  PipelineState<1> state;  // of S and P
+  PipelineState<kStages> bias_state;
 
   __device__ __forceinline__ void attend(const Job& job) {
     const Range seen = job.tiles_of(group);
@@ -262,78 +265,80 @@ class Tcgen05Attention<T, Tiles>::Group : Tcgen05Attention {
 
     for_each_tile(job, [&](int tile) {
       if (!holds(seen, tile)) return with_bias([](const float*) {});
-      float scores[kKeys];
+      float scores[kBlockN];
       take_scores(scores);
       with_bias([&](const float* bias) {
 #pragma unroll
-        for (int i = 0; i < kKeys; ++i) scores[i] = fmaf(scores[i], scale, bias[i]);
+        for (int i = 0; i < kBlockN; ++i) scores[i] = fmaf(scores[i], scale, bias[i]);
       });
-      if (!job.keys.all_see_all({first_query, first_query + kWarpSize}, {tile * kKeys, (tile + 1) * kKeys}))
-        hide_unseen(scores, tile * kKeys, job.keys.seen_by(first_query + lane));
+      if (!job.keys.is_unmasked({first_query, first_query + kWarpSize},
+                                {tile * kBlockN, (tile + 1) * kBlockN}))
+        mask_outside(scores, tile * kBlockN, job.keys.key_range(first_query + lane));
 
-      uint32_t weights[kKeys / 2];
-      const float shrink = softmax.step(scores, {p, p.mask.data != nullptr}, weights);
+      uint32_t probs[kBlockN / 2];
+      const float rescale = softmax.step(scores, {p, p.mask.data != nullptr}, probs);
       const uint32_t full = wait_for_output();
-      if (tile < seen.end - 1 && __any_sync(kFullWarp, shrink != 1.0f)) rescale_output(shrink);
-      give_weights(weights, full);
+      if (tile < seen.end - 1 && __any_sync(kFullWarp, rescale != 1.0f)) rescale_output(rescale);
+      store_probs(probs, full);
     });
     if (seen.begin == seen.end) return;
 
-    if (const int query = first_query + lane; query < p.queries)
-      write_lse(p, job.sample, job.head, query, {p, p.mask.data != nullptr}, softmax.reference,
-                softmax.total);
+    if (const int query = first_query + lane; query < p.seqlen_q)
+      write_lse(p, job.sample, job.head, query, {p, p.mask.data != nullptr}, softmax.row_max,
+                softmax.row_sum);
     wait_for_output();
-    store_output(job, first_query, inverse_or_zero(softmax.total));
+    store_output(job, first_query, inverse_or_zero(softmax.row_sum));
   }
 
-  __device__ __forceinline__ void take_scores(float (&scores)[kKeys]) const {
-    shared.score_ring[group].wait_until_full(at);
-    ptx::fence_after_sync();
+  __device__ __forceinline__ void take_scores(float (&scores)[kBlockN]) const {
+    shared.s_pipeline[group].consumer_wait(state);
+    ptx::tcgen05_fence_after_sync();
 #pragma unroll
-    for (int i = 0; i < kKeys; i += kPiece) ptx::load_row(scores + i, lanes + Tiles::score_column(group) + i);
-    ptx::wait_for_tensor_loads();
-    ptx::fence_before_sync();
-    shared.score_ring[group].release(at, true);
+    for (int i = 0; i < kBlockN; i += kPiece)
+      ptx::tmem_load_row(scores + i, lanes + Tiles::s_column(group) + i);
+    ptx::tmem_wait_load();
+    ptx::tcgen05_fence_before_sync();
+    shared.s_pipeline[group].consumer_release(state, true);
   }
 
   // Both groups pass through the bias of every tile, whether they see the tile or not.
   template <class Body>
   __device__ __forceinline__ void with_bias(Body body) {
     if (!p.mask.data) return;
-    shared.bias_ring.wait_until_full(bias_at);
-    body(shared.bias[bias_at.stage]);
-    shared.bias_ring.release(bias_at, true);
-    bias_at.advance();
+    shared.bias_pipeline.consumer_wait(bias_state);
+    body(shared.bias[bias_state.stage]);
+    shared.bias_pipeline.consumer_release(bias_state, true);
+    bias_state.advance();
   }
 
-  // Until the last weights are in the output. No product then touches either before give_weights().
+  // Until the last P V is done. No MMA then touches P or O before store_probs().
   __device__ __forceinline__ uint32_t wait_for_output() const {
-    const uint32_t full = shared.weight_ring[group].acquire(at);
-    ptx::fence_after_sync();
+    const uint32_t full = shared.p_pipeline[group].producer_acquire(state);
+    ptx::tcgen05_fence_after_sync();
     return full;
   }
 
   __device__ __forceinline__ Floats<kPiece> load_output(int column) const {
     Floats<kPiece> piece;
-    ptx::load_row(piece.values, lanes + Tiles::output_column(group) + column);
-    ptx::wait_for_tensor_loads();
+    ptx::tmem_load_row(piece.values, lanes + Tiles::o_column(group) + column);
+    ptx::tmem_wait_load();
     return piece;
   }
 
   __device__ __forceinline__ void rescale_output(float factor) const {
 #pragma unroll 1
     for (int column = 0; column < D; column += kPiece)
-      ptx::store_row(lanes + Tiles::output_column(group) + column, (load_output(column) * factor).values);
+      ptx::tmem_store_row(lanes + Tiles::o_column(group) + column, (load_output(column) * factor).values);
   }
 
-  __device__ __forceinline__ void give_weights(const uint32_t (&weights)[kKeys / 2], uint32_t full) {
+  __device__ __forceinline__ void store_probs(const uint32_t (&probs)[kBlockN / 2], uint32_t full) {
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; i += kPiece)
-      ptx::store_row(lanes + Tiles::weight_column(group) + i, weights + i);
-    ptx::wait_for_tensor_stores();
-    ptx::fence_before_sync();
-    ptx::arrive(full);
-    at.advance();
+    for (int i = 0; i < kBlockN / 2; i += kPiece)
+      ptx::tmem_store_row(lanes + Tiles::p_column(group) + i, probs + i);
+    ptx::tmem_wait_store();
+    ptx::tcgen05_fence_before_sync();
+    ptx::mbarrier_arrive(full);
+    state.advance();
   }
 
   // Each warp stores its own rows, 64 columns at a time.
@@ -343,18 +348,18 @@ class Tcgen05Attention<T, Tiles>::Group : Tcgen05Attention {
     for (int column = 0; column < D; column += 64) {
       const Packed<T, kPiece> pieces[2] = {pack<T>(load_output(column) * factor),
                                            pack<T>(load_output(column + kPiece) * factor)};
-      ptx::wait_for_store_sources();
+      ptx::tma_store_wait();
       __syncwarp();
 #pragma unroll
       for (int chunk = 0; chunk < 8; ++chunk) {
         const uint32_t* words = pieces[chunk / 4].words + chunk % 4 * 4;
         tile.chunks[0][lane][chunk ^ lane % 8] = {words[0], words[1], words[2], words[3]};
       }
-      ptx::fence_for_async_readers();
+      ptx::fence_proxy_async();
       __syncwarp();
       if (ptx::elect_one()) {
-        ptx::store_box(maps.out, {column, first_query, job.head, job.sample}, tile.address());
-        ptx::commit_stores();
+        ptx::tma_store(maps.out, {column, first_query, job.head, job.sample}, tile.address());
+        ptx::tma_store_commit();
       }
     }
   }
@@ -364,43 +369,43 @@ template <class Block>
 __global__ __launch_bounds__(Block::kThreads,
                              1) void tcgen05_attention(const __grid_constant__ Params p,
                                                        const __grid_constant__ TensorMaps maps,
-                                                       const __grid_constant__ Scheduler scheduler) {
+                                                       const __grid_constant__ TileScheduler scheduler) {
   auto& shared = swizzled_shared<typename Block::Shared>();
   // The shuffle tells the compiler that it is uniform.
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
 
   if (threadIdx.x == 0) {
-    for (const CUtensorMap* map : {&maps.k, &maps.q, &maps.v, &maps.out}) ptx::prefetch_map(*map);
+    for (const CUtensorMap* map : {&maps.k, &maps.q, &maps.v, &maps.out}) ptx::prefetch_tensor_map(*map);
     Block::init_barriers(shared);
   }
-  const Block block{p, maps, scheduler, shared, shared.memory.allocate()};
-  ptx::release_next_grid();
-  ptx::wait_for_prior_grid();
+  const Block block{p, maps, scheduler, shared, shared.tmem.allocate()};
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
 
   if (warp < Block::kSoftmaxWarps) {
-    ptx::grow_registers<Block::kSoftmaxRegisters>();
+    ptx::setmaxnreg_inc<Block::kSoftmaxRegisters>();
     typename Block::Group(block, warp).run();
   } else {
-    ptx::shrink_registers<Block::kOtherRegisters>();
+    ptx::setmaxnreg_dec<Block::kOtherRegisters>();
     switch (warp - Block::kSoftmaxWarps) {
       case 0: block.load_queries_and_keys(); break;
       case 1: block.load_values(); break;
-      case 2: block.issue_values(); break;
+      case 2: block.issue_pv(); break;
       default:
-        if (ptx::elect_one()) block.issue_scores();
+        if (ptx::elect_one()) block.issue_qk();
     }
   }
-  shared.memory.free();
+  shared.tmem.free();
 }
 
 template <class T, class Tiles>
 Status launch_tcgen05(const Params& p, const DeviceFacts& device, Stream stream) {
   using Block = Tcgen05Attention<T, Tiles>;
   TensorMaps maps;
-  const Status status = make_maps(&maps, p, {Tiles::kGroupQueries, Tiles::kKeys, kWarpSize});
+  const Status status = make_maps(&maps, p, {Tiles::kGroupM, Tiles::kBlockN, kWarpSize});
   if (!status.ok()) return status;
 
-  const Scheduler scheduler(p, Tiles::kQueries, device);
+  const TileScheduler scheduler(p, Tiles::kBlockM, device);
   const uint32_t blocks = std::min<uint32_t>(scheduler.tiles(), device.multiprocessors);
   const LaunchShape shape{dim3(blocks), dim3(Block::kThreads), Tiles::kSharedBytes};
   return launch<tcgen05_attention<Block>>(shape, stream, p, maps, scheduler);

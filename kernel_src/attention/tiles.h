@@ -11,13 +11,13 @@ constexpr int kWarpRows = 16;  // of one tensor-core tile
 
 template <int D>
 struct WgmmaTiles {
-  static constexpr int kHeadSize = D;
+  static constexpr int kHeadDim = D;
   static constexpr int kWarpgroups = D == 64 ? 3 : 2;  // consumers, of 64 queries each
-  static constexpr int kKeys = 128;
+  static constexpr int kBlockN = 128;
   static constexpr int kStages = D == 64 ? 3 : 2;  // of keys, and of values
   static constexpr int kQueryStages = 2;
-  static constexpr bool kPipelined = D != 64;  // a tile's softmax runs under the product of the tile before
-  static constexpr bool kPingPong = D == 64;   // warpgroups take turns at the tensor cores
+  static constexpr bool kIntraWGOverlap = D != 64;  // a tile's softmax runs under P V of the tile before
+  static constexpr bool kPingPong = D == 64;        // warpgroups take turns at the tensor cores
   static constexpr bool kPersistent = true;
   static constexpr bool kLazyMax = true;  // see Softmax
 };
@@ -25,59 +25,57 @@ struct WgmmaTiles {
 template <class Tiles>
 constexpr int wgmma_shared_bytes() {
   constexpr int kRows =
-      64 * Tiles::kWarpgroups * (Tiles::kQueryStages + 1) + 2 * Tiles::kStages * Tiles::kKeys;
+      64 * Tiles::kWarpgroups * (Tiles::kQueryStages + 1) + 2 * Tiles::kStages * Tiles::kBlockN;
   constexpr int kBarrierBytes = 256;
-  return 2 * Tiles::kHeadSize * kRows + 4 * Tiles::kStages * Tiles::kKeys + kBarrierBytes;
+  return 2 * Tiles::kHeadDim * kRows + 4 * Tiles::kStages * Tiles::kBlockN + kBarrierBytes;
 }
 
 // The blocks that look for the largest of a sample's values, for an FP8 output.
-constexpr int kPeakParts = 128;
+constexpr int kAmaxBlocks = 128;
 
 template <int D>
 struct Tcgen05Tiles {
-  static constexpr int kHeadSize = D;
-  static constexpr int kGroups = 2, kGroupQueries = 128;
-  static constexpr int kKeys = 128;
+  static constexpr int kHeadDim = D;
+  static constexpr int kGroups = 2, kGroupM = 128;
+  static constexpr int kBlockN = 128;
   static constexpr int kStages = D == 64 ? 4 : 2;  // of keys, and of values
-  static constexpr int kQueries = kGroups * kGroupQueries, kBarrierBytes = 512;
+  static constexpr int kBlockM = kGroups * kGroupM, kBarrierBytes = 512;
   static constexpr int kSharedBytes =
-      2 * D * (kQueries + 2 * kStages * kKeys) + 2 * 64 * kQueries + 4 * kStages * kKeys + kBarrierBytes;
+      2 * D * (kBlockM + 2 * kStages * kBlockN) + 2 * 64 * kBlockM + 4 * kStages * kBlockN + kBarrierBytes;
 
-  // Tensor memory. Wide heads leave room for one tile of scores, at which the groups take turns.
+  // Tensor memory. A head_dim of 128 leaves space for one tile of S, at which the groups take turns.
   static constexpr bool kSharesScores = D > 64;
-  static constexpr int score_column(int group) { return kSharesScores ? 0 : group * kKeys; }
-  static constexpr int weight_column(int group) {
-    return score_column(kGroups - 1) + kKeys + group * kKeys / 2;
-  }
-  static constexpr int output_column(int group) { return weight_column(kGroups) + group * D; }
+  static constexpr int s_column(int group) { return kSharesScores ? 0 : group * kBlockN; }
+  static constexpr int p_column(int group) { return s_column(kGroups - 1) + kBlockN + group * kBlockN / 2; }
+  static constexpr int o_column(int group) { return p_column(kGroups) + group * D; }
 };
 
 // All fit Turing's 64 KB.
 template <int D>
 struct MmaTiles {
-  static constexpr int kHeadSize = D;
+  static constexpr int kHeadDim = D;
   static constexpr int kWarps = 4;
   static constexpr int kRowTiles = D <= 128 ? 2 : 1;  // for each warp; two share every read of K and V
-  static constexpr int kKeys = 8192 / D;
+  static constexpr int kBlockN = 8192 / D;
 };
 
 // Reading a mask takes the registers of a second tile of rows.
 template <int D>
 struct MaskedMmaTiles : MmaTiles<D> {
   static constexpr int kRowTiles = 1;
-  static constexpr int kKeys = std::min(MmaTiles<D>::kKeys, 64);
+  static constexpr int kBlockN = std::min(MmaTiles<D>::kBlockN, 64);
 };
 
 template <class Tiles>
 constexpr int mma_shared_bytes() {
-  return 2 * Tiles::kHeadSize * (Tiles::kWarps * Tiles::kRowTiles * kWarpRows + 2 * Tiles::kKeys);
+  return 2 * Tiles::kHeadDim * (Tiles::kWarps * Tiles::kRowTiles * kWarpRows + 2 * Tiles::kBlockN);
 }
 
 template <int D, bool kTuring>
 struct DecodeTiles {
-  static constexpr int kHeadSize = D;
+  static constexpr int kHeadDim = D;
   static constexpr int kWarps = D <= 128 ? 4 : 2;
-  static constexpr int kKeys = D == 64 ? 32 : 16;  // for each warp
+  static constexpr int kBlockN = D == 64 ? 32 : 16;  // for each warp
   static constexpr int kStages = kTuring ? 1 : 3;  // 96 KB: two blocks on an H100's SM, one on an RTX card's
   static constexpr int kPrefetchTiles = 2;         // of each warp, before the prior kernel has finished
   // The next kernel may start when a warp has this many left. Its first reads then fill the gap after this
@@ -87,7 +85,7 @@ struct DecodeTiles {
 
 template <class Tiles>
 constexpr int decode_shared_bytes() {
-  return 2 * Tiles::kHeadSize * 2 * Tiles::kKeys * Tiles::kStages * Tiles::kWarps;
+  return 2 * Tiles::kHeadDim * 2 * Tiles::kBlockN * Tiles::kStages * Tiles::kWarps;
 }
 
 constexpr int kMaxSplits = 64;
@@ -95,16 +93,16 @@ constexpr int kMaxSplits = 64;
 struct SimtTiles {
   static constexpr int kWarps = 4;
   static constexpr int kRowsPerWarp = 4;
-  static constexpr int kKeys = 32;
+  static constexpr int kBlockN = 32;
   static constexpr int kRowFloats = 256 + 4;  // padded against bank conflicts
-  static constexpr int kSharedBytes = 4 * kRowFloats * (kWarps * kRowsPerWarp + kKeys);
+  static constexpr int kSharedBytes = 4 * kRowFloats * (kWarps * kRowsPerWarp + kBlockN);
 };
 
-// Calls `body` with the padded head size as a type.
+// Calls `body` with the padded head_dim as a type.
 template <class Body>
-auto dispatch_head_size(int padded_size, Body body) {
-  if (padded_size == 64) return body(std::integral_constant<int, 64>{});
-  if (padded_size == 128) return body(std::integral_constant<int, 128>{});
+auto dispatch_head_dim(int padded_head_dim, Body body) {
+  if (padded_head_dim == 64) return body(std::integral_constant<int, 64>{});
+  if (padded_head_dim == 128) return body(std::integral_constant<int, 128>{});
   return body(std::integral_constant<int, 256>{});
 }
 

@@ -16,7 +16,7 @@ constexpr int kMaxTaps = 27;
 // elements, and zero where it is broadcast. An absent input has no data.
 struct Video {
   const void* data = nullptr;
-  int64_t sample_stride = 0, frame_stride = 0;
+  int64_t batch_stride = 0, frame_stride = 0;
 
   constexpr explicit operator bool() const { return data != nullptr; }
 };

@@ -21,7 +21,7 @@ __global__ __launch_bounds__(kThreads) void depth_to_space_kernel(
   const Division<uint32_t> item = divide(block.inner * kThreads + threadIdx.x, by.vectors);
   const uint64_t pixel = item.quotient;
   const uint32_t first_channel = item.remainder * kCorners * N;
-  enter_grid();
+  pdl_launch_and_wait();
   if (pixel >= p.height * p.width) return;
 
   Floats<N> sums[kCorners];

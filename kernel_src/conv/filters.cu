@@ -17,7 +17,7 @@ __global__ __launch_bounds__(kThreads) void transpose_kernel(const __grid_consta
   const int64_t filter = block.middle, vectors = p.channels / N, first = block.inner * kStrip;
   const int taps = p.taps, count = min(int64_t{kStrip}, vectors - first);
   const uint4* from = static_cast<const uint4*>(p.weight) + (filter * vectors + first) * taps;
-  enter_grid();
+  pdl_launch_and_wait();
 
   constexpr int kLoads = ceil_div(kStrip * kMaxTaps, kThreads);
   uint4 loaded[kLoads];

@@ -75,7 +75,7 @@ template <class T, int N>
 __global__ __launch_bounds__(kThreads) void measure_runs(const __grid_constant__ GroupNormParams p,
                                                          const __grid_constant__ Scratch scratch) {
   const Run<T, N> run(p, scratch);
-  enter_grid();
+  pdl_launch_and_wait();
   if (run.number >= scratch.runs) return;
 
   Floats<N> x[kLoads];
@@ -99,7 +99,7 @@ __global__ __launch_bounds__(kThreads) void merge_runs(const __grid_constant__ G
   const auto value_at = [](const void* values, uint32_t index, float absent) {
     return values ? static_cast<float>(static_cast<const T*>(values)[index]) : absent;
   };
-  enter_grid();
+  pdl_launch_and_wait();
 
   // Means are taken as distances from the first one, which keeps their sum small.
   const float origin = scratch.moments[first * per_channel].mean + value_at(p.offset, first, 0.0f);
@@ -132,7 +132,7 @@ template <class T, int N>
 __global__ __launch_bounds__(kThreads) void apply_lines(const __grid_constant__ GroupNormParams p,
                                                         const __grid_constant__ Scratch scratch) {
   const Run<T, N> run(p, scratch);
-  enter_grid();
+  pdl_launch_and_wait();
   if (run.number >= scratch.runs) return;
 
   Floats<N> x[kLoads];

@@ -49,7 +49,7 @@ __global__ __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads) void p
   });
   const T* x_pixels = frame_of<T>(p.x, sample, frame) + start;
   const T* residual_pixels = frame_of<T>(p.residual, sample, frame) + start;
-  enter_grid();
+  pdl_launch_and_wait();
 
   Packed<T, N> x[kPixels], residual[kPixels];
   for_each<kPixels>([&](int i) {

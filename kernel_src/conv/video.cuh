@@ -8,8 +8,8 @@
 
 namespace ltx::conv {
 
-using rowwise::enter_grid;
 using rowwise::for_each;
+using rowwise::pdl_launch_and_wait;
 
 constexpr int kThreads = 256;
 
@@ -26,7 +26,7 @@ Status launch_blocks(int64_t outer, int64_t middle, int64_t inner, dim3 block, S
 
 template <class T>
 __device__ __forceinline__ const T* frame_of(const Video& video, uint32_t sample, uint32_t frame) {
-  return static_cast<const T*>(video.data) + sample * video.sample_stride + frame * video.frame_stride;
+  return static_cast<const T*>(video.data) + sample * video.batch_stride + frame * video.frame_stride;
 }
 
 }  // namespace ltx::conv

@@ -9,16 +9,16 @@ struct Plus {
   __device__ __forceinline__ float operator()(float a, float b) const { return a + b; }
 };
 
-struct Larger {
+struct Max {
   __device__ __forceinline__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
 // Over each aligned group of `lanes` lanes, a power of two. Every lane gets the result.
-template <class Join>
+template <class Op>
 __device__ __forceinline__ float warp_reduce(float value, int lanes = kWarpSize) {
 #pragma unroll
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    if (distance < lanes) value = Join{}(value, __shfl_xor_sync(kFullWarp, value, distance));
+    if (distance < lanes) value = Op{}(value, __shfl_xor_sync(kFullWarp, value, distance));
   }
   return value;
 }
@@ -28,24 +28,24 @@ __device__ __forceinline__ float warp_sum(float value, int lanes = kWarpSize) {
 }
 
 __device__ __forceinline__ float warp_max(float value, int lanes = kWarpSize) {
-  return warp_reduce<Larger>(value, lanes);
+  return warp_reduce<Max>(value, lanes);
 }
 
 // Each of `values` over the threads that share a threadIdx.y, in an order that depends on blockDim.x alone;
-// joining with zero must change nothing. blockDim.x is a power of two or a multiple of 32. Each reduction of
+// zero must be Op's identity. blockDim.x is a power of two or a multiple of 32. Each reduction of
 // a kernel takes its own `kSlot`, which spares the barrier that would guard the reuse of the partial results.
-template <int kSlot, class Join, int N>
+template <int kSlot, class Op, int N>
 __device__ __forceinline__ void row_reduce(float (&values)[N]) {
-  const Join join{};
+  const Op op{};
   __shared__ float4 partials[N][16];  // a row's warps in groups of four, padded with zeros
 
   if (blockDim.x <= kWarpSize) {
 #pragma unroll
-    for (float& value : values) value = warp_reduce<Join>(value, blockDim.x);
+    for (float& value : values) value = warp_reduce<Op>(value, blockDim.x);
     return;
   }
 #pragma unroll
-  for (float& value : values) value = warp_reduce<Join>(value);
+  for (float& value : values) value = warp_reduce<Op>(value);
 
   const unsigned warps = blockDim.x / kWarpSize;
   const unsigned groups = (warps + 3) / 4;
@@ -64,15 +64,15 @@ __device__ __forceinline__ void row_reduce(float (&values)[N]) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const float4 four = partials[i][threadIdx.y * groups + group];
-      values[i] = join(values[i], join(join(four.x, four.y), join(four.z, four.w)));
+      values[i] = op(values[i], op(op(four.x, four.y), op(four.z, four.w)));
     }
   } while (++group < groups);
 }
 
-template <int kSlot, class Join>
+template <int kSlot, class Op>
 __device__ __forceinline__ float row_reduce(float value) {
   float values[] = {value};
-  row_reduce<kSlot, Join>(values);
+  row_reduce<kSlot, Op>(values);
   return values[0];
 }
 

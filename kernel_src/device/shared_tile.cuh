@@ -1,4 +1,4 @@
-// Tiles in shared memory and a warp's two products on them, for the mma.sync kernels.
+// Tiles in shared memory and a warp's two GEMMs on them, for the mma.sync kernels.
 #pragma once
 
 #include "device/reduce.cuh"
@@ -38,15 +38,15 @@ struct SharedTile {
     from += first_row * row_stride + 8 * chunk;
 #pragma unroll
     for (int row = 0; row < kRows; row += kRowsAtOnce, from += kRowsAtOnce * row_stride) {
-      ptx::copy_async(address(first_row + row % 8, chunk) + row / 8 * 8 * kRowBytes, from, row < own_rows);
+      ptx::cp_async(address(first_row + row % 8, chunk) + row / 8 * 8 * kRowBytes, from, row < own_rows);
     }
   }
 };
 
-// sums += a tile^T for M tiles of 16 rows of a. fragment(m, step, to) gives columns 16 * step on of tile m.
+// acc += a tile^T for M tiles of 16 rows of a. fragment(m, step, to) gives columns 16 * step on of tile m.
 template <class T, int M, int kRows, int D, class Fragment>
-__device__ __forceinline__ void multiply_by_rows(float (&sums)[M][kRows / 2], Fragment fragment,
-                                                 SharedTile<kRows, D> tile) {
+__device__ __forceinline__ void warp_gemm_nt(float (&acc)[M][kRows / 2], Fragment fragment,
+                                             SharedTile<kRows, D> tile) {
   const uint32_t lane = threadIdx.x % kWarpSize;
   const uint32_t own = tile.address(lane % 8 + lane / 16 * 8, lane / 8 % 2);
 #pragma unroll
@@ -57,21 +57,20 @@ __device__ __forceinline__ void multiply_by_rows(float (&sums)[M][kRows / 2], Fr
 #pragma unroll
     for (int block = 0; block < kRows / 16; ++block) {
       uint32_t b[4];
-      ptx::load_matrices(b, tile.in_block(own, block, step));
+      ptx::ldmatrix(b, tile.in_block(own, block, step));
 #pragma unroll
       for (int m = 0; m < M; ++m) {
-        ptx::mma<T>(&sums[m][8 * block], a[m], b);
-        ptx::mma<T>(&sums[m][8 * block + 4], a[m], b + 2);
+        ptx::mma<T>(&acc[m][8 * block], a[m], b);
+        ptx::mma<T>(&acc[m][8 * block + 4], a[m], b + 2);
       }
     }
   }
 }
 
-// sums += a tile, for an a in registers.
+// acc += a tile, for an a in registers.
 template <class T, int M, int kRows, int D>
-__device__ __forceinline__ void multiply_by_columns(float (&sums)[M][D / 2],
-                                                    const uint32_t (&a)[M][kRows / 4],
-                                                    SharedTile<kRows, D> tile) {
+__device__ __forceinline__ void warp_gemm_nn(float (&acc)[M][D / 2], const uint32_t (&a)[M][kRows / 4],
+                                             SharedTile<kRows, D> tile) {
   const uint32_t lane = threadIdx.x % kWarpSize;
   const uint32_t own = tile.address(lane % 16, lane / 16);
 #pragma unroll
@@ -79,11 +78,11 @@ __device__ __forceinline__ void multiply_by_columns(float (&sums)[M][D / 2],
 #pragma unroll
     for (int block = 0; block < D / 16; ++block) {
       uint32_t b[4];
-      ptx::load_matrices_transposed(b, tile.in_block(own, step, block));
+      ptx::ldmatrix_trans(b, tile.in_block(own, step, block));
 #pragma unroll
       for (int m = 0; m < M; ++m) {
-        ptx::mma<T>(&sums[m][8 * block], &a[m][4 * step], b);
-        ptx::mma<T>(&sums[m][8 * block + 4], &a[m][4 * step], b + 2);
+        ptx::mma<T>(&acc[m][8 * block], &a[m][4 * step], b);
+        ptx::mma<T>(&acc[m][8 * block + 4], &a[m][4 * step], b + 2);
       }
     }
   }

@@ -7,7 +7,8 @@
 
 namespace ltx {
 
-// kRows x D values as TMA writes them: slabs of 64 columns, each with 128-byte swizzled rows.
+// kRows x D values as TMA writes them: slabs of 64 columns (one swizzle atom wide), each with 128-byte
+// swizzled rows.
 template <int kRows, int D>
 struct alignas(1024) SwizzledTile {
   static constexpr int kSlabs = D / 64;
@@ -27,10 +28,10 @@ struct alignas(1024) SwizzledTile {
 
   __device__ __forceinline__ void load(const CUtensorMap& map, int token, int head, int sample,
                                        uint32_t barrier) {
-    ptx::arrive_expecting(barrier, sizeof(chunks));
+    ptx::mbarrier_arrive_expect_tx(barrier, sizeof(chunks));
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      ptx::load_box(address() + slab * kSlabBytes, map, {64 * slab, token, head, sample}, barrier);
+      ptx::tma_load(address() + slab * kSlabBytes, map, {64 * slab, token, head, sample}, barrier);
     }
   }
 };

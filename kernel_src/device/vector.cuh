@@ -74,7 +74,7 @@ __device__ __forceinline__ float sum_of_squares(const Floats<N>& a) {
 }
 
 template <int N>
-__device__ __forceinline__ float largest_magnitude(const Floats<N>& a) {
+__device__ __forceinline__ float amax(const Floats<N>& a) {
   float largest = fabsf(a[0]);
 #pragma unroll
   for (int i = 1; i < N; ++i) largest = fmaxf(largest, fabsf(a[i]));

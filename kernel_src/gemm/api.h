@@ -1,4 +1,4 @@
-// out = residual + (gate + gate_table) * activation(x W^T + bias), all of one dtype.
+// out = residual + (gate + gate_table) * activation(x W^T + bias), all of one dtype. x is [M, K], W [N, K].
 #pragma once
 
 #include <cstdint>
@@ -8,8 +8,8 @@
 namespace ltx::gemm {
 
 constexpr int kMaxProjections = 3;
-constexpr int kMinTokensPerGate = 208;  // a tile then meets at most two rows of a shared gate
-constexpr int kMaxGemvTokens = 16;
+constexpr int kMinRowsPerGate = 208;  // a tile then meets at most two rows of a shared gate
+constexpr int kMaxGemvM = 16;
 
 // Rows of contiguous values. The stride counts elements.
 struct Matrix {
@@ -22,28 +22,28 @@ struct Matrix {
 struct Projection {
   Matrix weight;
   const void* bias = nullptr;  // contiguous, optional
-  void* out = nullptr;         // contiguous, [tokens, features]
-  int features = 0;
+  void* out = nullptr;         // contiguous, [M, N]
+  int n = 0;
 };
 
 enum class Activation { kNone, kGelu, kGeluTanh, kSilu };
 
-// Only `depth` may be zero.
+// Only `k` may be zero.
 struct Params {
   Matrix x;
-  int tokens = 0, depth = 0;
+  int m = 0, k = 0;
   Dtype dtype = Dtype::kFloat32;
   Projection projections[kMaxProjections];  // of the same x, each into its own output
   int count = 1;
   // Two projections of one size give activation(first) * second, in the first one's output.
-  bool paired = false;
+  bool glu = false;
   Activation activation = Activation::kNone;
   // Optional, and for a single projection. Their rows are aligned to 16 bytes if the output's are.
   Matrix gate, gate_table, residual;
-  int tokens_per_gate = 1;  // that share a row of `gate`: one, all, or at least kMinTokensPerGate
+  int rows_per_gate = 1;  // that share a row of `gate`: one, all, or at least kMinRowsPerGate
 };
 
-// x and the weights are e4m3, with a scale for each row; `dtype` is that of all else. `depth` and the
+// x and the weights are e4m3, with a scale for each row; `dtype` is that of all else. `k` and the
 // strides of x and the weights count pairs, so plans, tiles and tensor maps are those of the 16-bit types.
 struct Fp8Params : Params {
   const float* x_scales = nullptr;
@@ -52,7 +52,7 @@ struct Fp8Params : Params {
   float* out_scales = nullptr;
   const float* x_norms = nullptr;  // L2, of each row
   const float* weight_norms = nullptr;
-  float* reach = nullptr;  // room for the largest of weight_norms, and the largest |bias|
+  float* bounds = nullptr;  // workspace for the largest of weight_norms, and the largest |bias|
 };
 
 // An RMSNorm; an absent one has no weight.
@@ -61,28 +61,28 @@ struct Norm {
   float eps = 0.0f;
 };
 
-// [batch, capacity, heads, head_size] with contiguous heads. Strides count elements.
-struct Cache {
+// [batch, capacity, heads, head_dim] with contiguous heads. Strides count elements.
+struct KVCache {
   void* data = nullptr;
-  int64_t sample_stride = 0, token_stride = 0, head_stride = 0;
+  int64_t batch_stride = 0, token_stride = 0, head_stride = 0;
 };
 
 // Takes three projections to attention's inputs: rotates the halves of each head of q and k, and writes
-// k and v to the caches at lengths - 1, if that is inside them.
-struct Append {
-  int head_size = 0;  // a multiple of 16; zero for no append
-  Norm norms[2];      // of each head of q and of k, or neither. Only with them do k and v need outputs.
+// k and v to the KV cache at lengths - 1, if that is within its capacity.
+struct KVAppend {
+  int head_dim = 0;  // a multiple of 16; zero for no append
+  Norm norms[2];     // of each head of q and of k, or neither. Only with them do k and v need outputs.
   Matrix cos, sin;
-  Cache keys, values;
+  KVCache keys, values;
   int capacity = 0;
   const int32_t* lengths = nullptr;
   int64_t lengths_stride = 1;
 };
 
-// One step of decoding, in which each token is a sample. Only Kernel::kGemv does more than Params says.
-struct StepParams : Params {
-  Norm norm;  // of x, before the product; its weight is aligned to 16 bytes
-  Append append;
+// One step of decoding, in which each row is a sample. Only Kernel::kGemv does more than Params says.
+struct DecodeParams : Params {
+  Norm norm;  // of x, before the GEMM; its weight is aligned to 16 bytes
+  KVAppend append;
 };
 
 enum class Kernel { kSimt, kMma, kWgmma, kGemv, kTcgen05 };
@@ -90,9 +90,9 @@ enum class Kernel { kSimt, kMma, kWgmma, kGemv, kTcgen05 };
 struct Plan {
   Kernel kernel = Kernel::kSimt;
   bool turing = false;  // the sm_75 build of kMma or kGemv
-  int tile_tokens = 0;
+  int tile_m = 0;
   int shared_bytes = 0;
-  int abreast = 1;  // in kWgmma; see tiles.h
+  bool cooperative = false;  // in kWgmma, or else ping-pong; see tiles.h
 };
 
 Plan make_plan(const Params& params, const DeviceFacts& device);
@@ -101,7 +101,7 @@ Plan make_plan(const Fp8Params& params, const DeviceFacts& device);
 // Whether every row of the outputs is aligned to 16 bytes.
 bool has_aligned_outputs(const Params& params);
 
-Status linear(const StepParams& params, const Plan& plan, const DeviceFacts& device, Stream stream);
+Status linear(const DecodeParams& params, const Plan& plan, const DeviceFacts& device, Stream stream);
 
 // Needs a plan for kWgmma. It is weak: a build without sm_90 leaves it out.
 __attribute__((weak)) Status linear_fp8(const Fp8Params& params, const Plan& plan, const DeviceFacts& device,

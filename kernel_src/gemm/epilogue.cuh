@@ -1,4 +1,4 @@
-// The parts that follow a product, for every kernel.
+// The parts of the epilogue, for every kernel.
 #pragma once
 
 #include "device/activation.cuh"
@@ -14,9 +14,9 @@ __device__ __forceinline__ const T* row_of(const Matrix& matrix, int row) {
 
 // Zero past the end.
 template <class T>
-__device__ __forceinline__ float bias_of(const Projection& projection, int feature) {
-  return projection.bias && feature < projection.features
-             ? static_cast<float>(static_cast<const T*>(projection.bias)[feature])
+__device__ __forceinline__ float bias_of(const Projection& projection, int n_idx) {
+  return projection.bias && n_idx < projection.n
+             ? static_cast<float>(static_cast<const T*>(projection.bias)[n_idx])
              : 0.0f;
 }
 
@@ -31,15 +31,15 @@ __device__ __forceinline__ void with_activation(Activation activation, Body body
   }
 }
 
-// For N neighbouring features of one token. Loading comes apart, so that a kernel can do it early.
+// For N neighbouring columns of one row. Loading comes apart, so that a kernel can do it early.
 template <class T, int N>
 struct GateAndResidual {
   Packed<T, N> gate, table, residual;
 
-  __device__ __forceinline__ void load(const Params& p, int token, int feature) {
-    if (p.gate) gate = ltx::load<T, N>(row_of<T>(p.gate, token / p.tokens_per_gate) + feature);
-    if (p.gate_table) table = ltx::load<T, N>(row_of<T>(p.gate_table, 0) + feature);
-    if (p.residual) residual = ltx::load<T, N>(row_of<T>(p.residual, token) + feature);
+  __device__ __forceinline__ void load(const Params& p, int m_idx, int n_idx) {
+    if (p.gate) gate = ltx::load<T, N>(row_of<T>(p.gate, m_idx / p.rows_per_gate) + n_idx);
+    if (p.gate_table) table = ltx::load<T, N>(row_of<T>(p.gate_table, 0) + n_idx);
+    if (p.residual) residual = ltx::load<T, N>(row_of<T>(p.residual, m_idx) + n_idx);
   }
 
   __device__ __forceinline__ Floats<N> apply(const Params& p, Floats<N> y) const {

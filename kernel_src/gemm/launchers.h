@@ -5,7 +5,8 @@
 
 namespace ltx::gemm {
 
-using Launcher = Status(const StepParams& params, const Plan& plan, const DeviceFacts& device, Stream stream);
+using Launcher = Status(const DecodeParams& params, const Plan& plan, const DeviceFacts& device,
+                        Stream stream);
 
 __attribute__((weak)) Launcher launch_simt, launch_sm75, launch_sm80, launch_sm90, launch_sm100;
 

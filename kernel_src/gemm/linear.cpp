@@ -2,9 +2,9 @@
 
 namespace ltx::gemm {
 
-Status linear(const StepParams& params, const Plan& plan, const DeviceFacts& device, Stream stream) {
-  if (plan.kernel != Kernel::kGemv && (params.norm.weight || params.append.head_size)) {
-    return {"a step of decoding needs the matrix-vector kernel"};
+Status linear(const DecodeParams& params, const Plan& plan, const DeviceFacts& device, Stream stream) {
+  if (plan.kernel != Kernel::kGemv && (params.norm.weight || params.append.head_dim)) {
+    return {"a decode step needs the GEMV kernel"};
   }
   Launcher* launcher = plan.turing ? launch_sm75 : launch_sm80;
   if (plan.kernel == Kernel::kSimt) launcher = launch_simt;

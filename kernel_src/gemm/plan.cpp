@@ -5,13 +5,13 @@
 namespace ltx::gemm {
 namespace {
 
-// Of a unit, fitted to Hopper cards at their power limit. One is what one more token costs in one step.
+// Of a unit, fitted to Hopper cards at their power limit. One is what one more row costs in one K tile.
 template <class Tiles>
 int64_t unit_cost(const Params& p) {
-  constexpr int kPerTile = Tiles::kAbreast == 1 ? 48 : 31;  // a narrow tile reads more for each product
-  const int open_epilogues = p.residual ? 3200 : 1600;
-  return int64_t{Tiles::kAbreast} * (Tiles::kTokens + kPerTile) * ceil_div(p.depth, kTileDepth) +
-         (Tiles::kAbreast - 1) * open_epilogues;
+  constexpr int kPerTile = Tiles::kCooperative ? 31 : 48;  // a narrow tile reads more for each MMA
+  const int exposed_epilogues = p.residual ? 3200 : 1600;
+  return int64_t{kConsumersPerStage<Tiles>} * (Tiles::kTileM + kPerTile) * ceil_div(p.k, kTileK) +
+         Tiles::kCooperative * exposed_epilogues;
 }
 
 bool is_aligned(const Matrix& matrix, int rows) {
@@ -20,47 +20,46 @@ bool is_aligned(const Matrix& matrix, int rows) {
 }
 
 bool fits_tensor_cores(const Params& p, const DeviceFacts& device) {
-  bool fits =
-      has_tensor_cores(device, p.dtype) && p.depth > 0 && p.depth % 8 == 0 && is_aligned(p.x, p.tokens);
-  for (int i = 0; i < p.count; ++i) fits &= is_aligned(p.projections[i].weight, p.projections[i].features);
+  bool fits = has_tensor_cores(device, p.dtype) && p.k > 0 && p.k % 8 == 0 && is_aligned(p.x, p.m);
+  for (int i = 0; i < p.count; ++i) fits &= is_aligned(p.projections[i].weight, p.projections[i].n);
   return fits;
 }
 
-// The width that takes the least time over all rounds.
+// The tile M that takes the least time over all waves.
 Plan plan_tcgen05(const Params& p, const DeviceFacts& device) {
   using Tiles = Tcgen05Tiles;
-  constexpr int kPerTile = 64;  // the weights' loads, counted in tokens: an estimate, never measured
-  const bool gates_are_close = p.tokens_per_gate > 1 && p.tokens_per_gate < Tiles::kMaxTokens;
+  constexpr int kPerTile = 64;  // the weights' loads, counted in rows: an estimate, never measured
+  const bool gates_are_close = p.rows_per_gate > 1 && p.rows_per_gate < Tiles::kMaxTileM;
   Plan best{Kernel::kTcgen05, false, 0, Tiles::kSharedBytes};
   int64_t least = std::numeric_limits<int64_t>::max();
-  for (int tokens = gates_are_close ? kMinTokensPerGate : Tiles::kMaxTokens; tokens > 0;
-       tokens -= Tiles::kStripTokens) {
-    static_assert(kMinTokensPerGate % Tiles::kStripTokens == 0);
-    const int64_t units = int64_t{ceil_div(p.tokens, tokens)} * ceil_div(feature_tiles(p), Tiles::kPair);
-    const int64_t cost = ceil_div(units, device.multiprocessors / Tiles::kPair) * (tokens + kPerTile);
-    if (cost < least) least = cost, best.tile_tokens = tokens;
+  for (int tile_m = gates_are_close ? kMinRowsPerGate : Tiles::kMaxTileM; tile_m > 0;
+       tile_m -= Tiles::kSubtileM) {
+    static_assert(kMinRowsPerGate % Tiles::kSubtileM == 0);
+    const int64_t units = int64_t{ceil_div(p.m, tile_m)} * ceil_div(n_tiles(p), Tiles::kPair);
+    const int64_t cost = ceil_div(units, device.multiprocessors / Tiles::kPair) * (tile_m + kPerTile);
+    if (cost < least) least = cost, best.tile_m = tile_m;
   }
   return best;
 }
 
 template <bool kFp8>
 Plan plan_tiles(const Params& p, const DeviceFacts& device) {
-  if (!fits_tensor_cores(p, device)) return {Kernel::kSimt, false, SimtTiles::kTokens, 0};
+  if (!fits_tensor_cores(p, device)) return {Kernel::kSimt, false, SimtTiles::kTileM, 0};
   if (!kFp8 && device.arch == 100 && has_aligned_outputs(p)) return plan_tcgen05(p, device);
   if (device.arch != 90 || !has_aligned_outputs(p)) {
-    return {Kernel::kMma, device.arch < 80, MmaTiles::kTokens, MmaTiles::kSharedBytes};
+    return {Kernel::kMma, device.arch < 80, MmaTiles::kTileM, MmaTiles::kSharedBytes};
   }
 
   Plan best;
   int64_t least = std::numeric_limits<int64_t>::max();
   for_each_wgmma_tiles<kFp8>([&](auto tiles) {
     using Tiles = decltype(tiles);
-    const int64_t units = int64_t{ceil_div(p.tokens, Tiles::kAbreast * Tiles::kTokens)} *
-                          ceil_div(feature_tiles(p), kUnitTiles);
+    const int64_t units =
+        int64_t{ceil_div(p.m, kConsumersPerStage<Tiles> * Tiles::kTileM)} * ceil_div(n_tiles(p), kUnitTiles);
     const int64_t cost = ceil_div(units, device.multiprocessors / kCluster) * unit_cost<Tiles>(p);
     if (cost >= least) return;
     least = cost;
-    best = {Kernel::kWgmma, false, Tiles::kTokens, wgmma_shared_bytes<Tiles, kFp8>(), Tiles::kAbreast};
+    best = {Kernel::kWgmma, false, Tiles::kTileM, wgmma_shared_bytes<Tiles, kFp8>(), Tiles::kCooperative};
   });
   return best;
 }
@@ -69,13 +68,13 @@ Plan plan_tiles(const Params& p, const DeviceFacts& device) {
 
 bool has_aligned_outputs(const Params& p) {
   bool aligned = true;
-  for (int i = 0; i < p.count; ++i) aligned &= p.projections[i].features % vector_lanes(p.dtype) == 0;
+  for (int i = 0; i < p.count; ++i) aligned &= p.projections[i].n % vector_lanes(p.dtype) == 0;
   return aligned;
 }
 
 Plan make_plan(const Params& p, const DeviceFacts& device) {
-  if (p.tokens > kMaxGemvTokens || !fits_tensor_cores(p, device)) return plan_tiles<false>(p, device);
-  return {Kernel::kGemv, device.arch < 80, round_up(p.tokens, 8), 0};
+  if (p.m > kMaxGemvM || !fits_tensor_cores(p, device)) return plan_tiles<false>(p, device);
+  return {Kernel::kGemv, device.arch < 80, round_up(p.m, 8), 0};
 }
 
 Plan make_plan(const Fp8Params& p, const DeviceFacts& device) {

@@ -3,9 +3,9 @@
 
 namespace ltx::gemm {
 
-Status launch_sm100(const StepParams& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
+Status launch_sm100(const DecodeParams& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
   return dispatch_half_dtype(p.dtype, [&](auto element) {
-    return launch_tcgen05<decltype(element)>(p, plan.tile_tokens, device, stream);
+    return launch_tcgen05<decltype(element)>(p, plan.tile_m, device, stream);
   });
 }
 

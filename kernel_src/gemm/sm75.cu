@@ -5,7 +5,7 @@
 
 namespace ltx::gemm {
 
-Status launch_sm75(const StepParams& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
+Status launch_sm75(const DecodeParams& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
   return plan.kernel == Kernel::kGemv ? launch_gemv<__half, GemvTiles>(p, device, stream)
                                       : launch_mma<__half>(p, stream);
 }

@@ -5,7 +5,7 @@
 
 namespace ltx::gemm {
 
-Status launch_sm80(const StepParams& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
+Status launch_sm80(const DecodeParams& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
   return dispatch_half_dtype(p.dtype, [&](auto element) {
     using T = decltype(element);
     return plan.kernel == Kernel::kGemv ? launch_gemv<T, GemvTiles>(p, device, stream)

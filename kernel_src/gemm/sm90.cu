@@ -3,7 +3,7 @@
 
 namespace ltx::gemm {
 
-Status launch_sm90(const StepParams& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
+Status launch_sm90(const DecodeParams& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
   return launch_planned_wgmma<Params>(p, plan, device, stream);
 }
 

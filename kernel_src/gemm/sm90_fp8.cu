@@ -3,22 +3,22 @@
 namespace ltx::gemm {
 namespace {
 
-constexpr int kReachThreads = 1024;
+constexpr int kBoundsThreads = 1024;
 
 // One block.
 template <class T>
-__global__ __launch_bounds__(kReachThreads) void find_reach(const __grid_constant__ Fp8Params p) {
-  ptx::release_next_grid();
-  ptx::wait_for_prior_grid();
+__global__ __launch_bounds__(kBoundsThreads) void find_bounds(const __grid_constant__ Fp8Params p) {
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
   float norm = 0.0f, bias = 0.0f;
 #pragma unroll 8
-  for (int feature = threadIdx.x; feature < p.projections[0].features; feature += kReachThreads) {
-    norm = fmaxf(norm, p.weight_norms[feature]);
-    bias = fmaxf(bias, fabsf(bias_of<T>(p.projections[0], feature)));
+  for (int n_idx = threadIdx.x; n_idx < p.projections[0].n; n_idx += kBoundsThreads) {
+    norm = fmaxf(norm, p.weight_norms[n_idx]);
+    bias = fmaxf(bias, fabsf(bias_of<T>(p.projections[0], n_idx)));
   }
-  norm = row_reduce<0, Larger>(norm);
-  bias = row_reduce<1, Larger>(bias);
-  if (threadIdx.x == 0) p.reach[0] = norm, p.reach[1] = bias;
+  norm = row_reduce<0, Max>(norm);
+  bias = row_reduce<1, Max>(bias);
+  if (threadIdx.x == 0) p.bounds[0] = norm, p.bounds[1] = bias;
 }
 
 }  // namespace
@@ -27,7 +27,7 @@ Status linear_fp8(const Fp8Params& p, const Plan& plan, const DeviceFacts& devic
   if (plan.kernel != Kernel::kWgmma) return {"FP8 needs a Hopper GPU"};
   if (has_fp8_output(p)) {
     const Status status = dispatch_half_dtype(p.dtype, [&](auto element) {
-      return launch<find_reach<decltype(element)>>({dim3(1), dim3(kReachThreads)}, stream, p);
+      return launch<find_bounds<decltype(element)>>({dim3(1), dim3(kBoundsThreads)}, stream, p);
     });
     if (!status.ok()) return status;
   }

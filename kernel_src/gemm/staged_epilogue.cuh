@@ -1,21 +1,21 @@
 // The epilogue of the kernels without TMA. They leave their tile, with the bias added, in shared memory.
-// From there it runs along rows, so global accesses are 16 bytes whatever layout the sums had.
+// From there it runs along rows, so global accesses are 16 bytes whatever layout the accumulators had.
 #pragma once
 
 #include "gemm/epilogue.cuh"
-#include "gemm/scheduler.cuh"
+#include "gemm/tile_scheduler.cuh"
 
 namespace ltx::gemm {
 
-// [token][feature]. A row's 16-byte chunks are permuted against bank conflicts.
-template <class T, int kTokens>
+// [m][n]. A row's 16-byte chunks are permuted against bank conflicts.
+template <class T, int kTileM>
 struct StagedTile {
   static constexpr int kLanes = kVectorLanes<T>;
 
-  Packed<T, kLanes> chunks[kTokens][kTileFeatures / kLanes];
+  Packed<T, kLanes> chunks[kTileM][kTileN / kLanes];
 
-  __device__ __forceinline__ T* at(uint32_t token, uint32_t feature) {
-    return reinterpret_cast<T*>(&chunks[token][feature / kLanes ^ token % 8]) + feature % kLanes;
+  __device__ __forceinline__ T* at(uint32_t m_idx, uint32_t n_idx) {
+    return reinterpret_cast<T*>(&chunks[m_idx][n_idx / kLanes ^ m_idx % 8]) + n_idx % kLanes;
   }
 
   // By a block of kThreads, after a barrier. `aligned` is has_aligned_outputs(p).
@@ -25,31 +25,31 @@ struct StagedTile {
   }
 
  private:
-  // A thread keeps to N features, and has the loads of kBatch tokens in flight.
+  // A thread keeps to N columns, and has the loads of kBatch rows in flight.
   template <int kThreads, int N, int kBatch>
   __device__ __forceinline__ void finish_rows(const Params& p, const Tile& tile) {
     const Projection& output = p.projections[tile.output];
-    const int halving = p.paired;  // a pair gives half as many features, to threads on twice as many tokens
-    const int own_feature = (threadIdx.x * N) & ((kTileFeatures >> halving) - 1);
-    const int feature = tile.first_feature + own_feature;
-    const int step = (kThreads * N << halving) / kTileFeatures;
-    const int tokens = min(kTokens, p.tokens - tile.first_token);
-    if (feature >= output.features) return;
+    const int halving = p.glu;  // a GLU gives half the columns, to threads on twice the rows
+    const int own_n = (threadIdx.x * N) & ((kTileN >> halving) - 1);
+    const int n_idx = tile.n_start + own_n;
+    const int step = (kThreads * N << halving) / kTileN;
+    const int rows = min(kTileM, p.m - tile.m_start);
+    if (n_idx >= output.n) return;
 
 #pragma unroll 1
-    for (int first = (threadIdx.x * N << halving) / kTileFeatures; first < tokens; first += kBatch * step) {
+    for (int first = (threadIdx.x * N << halving) / kTileN; first < rows; first += kBatch * step) {
       GateAndResidual<T, N> extras[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
-        extras[i].load(p, tile.first_token + min(first + i * step, tokens - 1), feature);
+        extras[i].load(p, tile.m_start + min(first + i * step, rows - 1), n_idx);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int token = first + i * step;
-        if (token >= tokens) break;
-        Floats<N> y = load<T, N>(at(token, own_feature)).floats();
+        const int m_idx = first + i * step;
+        if (m_idx >= rows) break;
+        Floats<N> y = load<T, N>(at(m_idx, own_n)).floats();
         with_activation<T>(p.activation, [&](auto activation) { y = map(activation, y); });
-        if (p.paired) y = y * load<T, N>(at(token, own_feature + kHalfFeatures)).floats();
-        store(static_cast<T*>(output.out) + int64_t{tile.first_token + token} * output.features + feature,
+        if (p.glu) y = y * load<T, N>(at(m_idx, own_n + kHalfN)).floats();
+        store(static_cast<T*>(output.out) + int64_t{tile.m_start + m_idx} * output.n + n_idx,
               pack<T>(extras[i].apply(p, y)));
       }
     }

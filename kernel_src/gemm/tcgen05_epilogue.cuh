@@ -1,105 +1,107 @@
-// Hopper's epilogue, fed from tensor memory in strips of 16 tokens.
+// Hopper's epilogue, fed from tensor memory in subtiles of 16 rows.
 //
-// Two crews take turns at a tile's strips. A crew is a warpgroup and two more threads, with a ring of staging
-// slots: the filler brings gate and residual by TMA, ahead of the sums; the warpgroup leaves the result in
-// the residual's place; the drainer takes it away.
+// Two groups take turns at the subtiles. A group is a warpgroup and two more threads, with a pipeline of
+// staging slots: the loader brings gate and residual by TMA, ahead of the accumulators; the warpgroup leaves
+// the result in the residual's place; the storer writes it out.
 #pragma once
 
 #include "device/tensor_memory.cuh"
-#include "gemm/scheduler.cuh"
 #include "gemm/tensor_maps.cuh"
-#include "gemm/wgmma_sums.cuh"
+#include "gemm/tile_scheduler.cuh"
+#include "gemm/wgmma_accumulator.cuh"
 
 namespace ltx::gemm {
 
 template <class T>
-class Tcgen05Crew {
+class Tcgen05EpilogueGroup {
  public:
-  static constexpr int kStrip = Tcgen05Tiles::kStripTokens;
+  static constexpr int kSubtileM = Tcgen05Tiles::kSubtileM;
   static constexpr int kSlots = Tcgen05Tiles::kSlots;
-  using Sums = WgmmaSums<T, kStrip>;
-  using Slot = typename Sums::Staged;
+  using Accumulator = WgmmaAccumulator<T, kSubtileM>;
+  using Slot = typename Accumulator::Staged;
 
   struct Barriers {
-    Pipeline<kSlots> ring;  // from the filler to the warpgroup, and from the drainer back
+    Pipeline<kSlots> pipeline;  // from the loader to the warpgroup, and from the storer back
     uint64_t finished[kSlots];
 
     __device__ __forceinline__ void init() {
-      ring.init(1, 1);
-      for (uint64_t& each : finished) ptx::init_barrier(ptx::shared_address(&each), ptx::kWarpgroupSize);
+      pipeline.init(1, 1);
+      for (uint64_t& each : finished) ptx::mbarrier_init(ptx::shared_address(&each), ptx::kWarpgroupSize);
     }
   };
 
-  // What the epilogue needs of a thread's four features.
-  struct ByFeature {
+  // What the epilogue needs of a thread's four columns.
+  struct ColumnValues {
     Floats<4> bias, table;
-    Floats<4> gates[2];  // with the table, before the boundary and from it on; unless they differ by token
+    Floats<4> gates[2];  // with the table, before the boundary and from it on; unless they differ by row
     int gate_boundary;
   };
 
-  __device__ __forceinline__ Tcgen05Crew(const Params& p, const TensorMaps& maps, Slot* slots,
-                                         Barriers& barriers, int number)
-      : p(p), maps(maps), slots(slots), barriers(barriers), first_token(number * kStrip) {}
+  __device__ __forceinline__ Tcgen05EpilogueGroup(const Params& p, const TensorMaps& maps, Slot* slots,
+                                                  Barriers& barriers, int number)
+      : p(p), maps(maps), slots(slots), barriers(barriers), m_start(number * kSubtileM) {}
 
   // One thread.
-  __device__ __forceinline__ void fill(const Tile& tile, int tokens) {
-    for_each_strip(tokens, [&](int token) {
-      if (has_token_gate(p)) fill_slot(&maps.gate, tile, token);
-      fill_slot(p.residual ? &maps.residual : nullptr, tile, token);
+  __device__ __forceinline__ void load(const Tile& tile, int rows) {
+    for_each_subtile(rows, [&](int m_idx) {
+      if (has_per_row_gate(p)) load_slot(&maps.gate, tile, m_idx);
+      load_slot(p.residual ? &maps.residual : nullptr, tile, m_idx);
     });
   }
 
   // One thread.
-  __device__ __forceinline__ void drain(const Tile& tile, int tokens) {
-    for_each_strip(tokens, [&](int token) {
-      if (has_token_gate(p)) drain_slot(0, tile, token);
-      drain_slot(p.paired ? 1 : 2, tile, token);
+  __device__ __forceinline__ void store(const Tile& tile, int rows) {
+    for_each_subtile(rows, [&](int m_idx) {
+      if (has_per_row_gate(p)) store_slot(0, tile, m_idx);
+      store_slot(p.glu ? 1 : 2, tile, m_idx);
     });
   }
 
-  // The warpgroup, before it waits for the tile's sums.
-  __device__ __forceinline__ ByFeature load_by_feature(const Tile& tile) const {
-    const int gate_row = tile.first_token / p.tokens_per_gate;
-    const int boundary = (gate_row + 1) * p.tokens_per_gate;
-    ByFeature own{};
-    own.gate_boundary = boundary - tile.first_token;
+  // The warpgroup, before it waits for the tile's accumulators.
+  __device__ __forceinline__ ColumnValues load_column_values(const Tile& tile) const {
+    const int gate_row = tile.m_start / p.rows_per_gate;
+    const int boundary = (gate_row + 1) * p.rows_per_gate;
+    ColumnValues own{};
+    own.gate_boundary = boundary - tile.m_start;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const Projection& projection = p.projections[tile.projection_of(p, i / 2)];
-      const int feature = min(tile.first_row_of(p, i / 2) + Sums::row_in_half(i), projection.features - 1);
-      const auto value = [&](const Matrix& from, int row) -> float { return row_of<T>(from, row)[feature]; };
-      own.bias[i] = bias_of<T>(projection, feature);
+      const int n_idx = min(tile.first_row_of(p, i / 2) + Accumulator::row_in_half(i), projection.n - 1);
+      const auto value = [&](const Matrix& from, int row) -> float { return row_of<T>(from, row)[n_idx]; };
+      own.bias[i] = bias_of<T>(projection, n_idx);
       if (p.gate_table) own.table[i] = value(p.gate_table, 0);
-      if (!p.gate || has_token_gate(p)) continue;
+      if (!p.gate || has_per_row_gate(p)) continue;
       own.gates[0][i] = own.table[i] + value(p.gate, gate_row);
-      own.gates[1][i] = own.table[i] + value(p.gate, gate_row + (boundary < p.tokens));
+      own.gates[1][i] = own.table[i] + value(p.gate, gate_row + (boundary < p.m));
     }
     return own;
   }
 
-  // The warpgroup. A warp's lanes of `memory` hold 16 features of the first half, then 16 of the second.
-  __device__ __forceinline__ void finish(uint32_t memory, int tokens, const ByFeature& own) {
-    for_each_strip(tokens, [&](int token) {
-      Sums sums;
+  // The warpgroup. A warp's lanes of `tmem` hold 16 columns of the first half, then 16 of the second.
+  __device__ __forceinline__ void finish(uint32_t tmem, int rows, const ColumnValues& own) {
+    for_each_subtile(rows, [&](int m_idx) {
+      Accumulator acc;
       for (int half = 0; half < 2; ++half)
-        ptx::load_fragment(sums.halves[half], memory + own_lanes() + ptx::tensor_offset(16 * half, token));
-      ptx::wait_for_tensor_loads();
+        ptx::tmem_load_fragment(acc.halves[half],
+                                tmem + warp_tmem_offset() + ptx::tmem_offset(16 * half, m_idx));
+      ptx::tmem_wait_load();
 #pragma unroll
-      for (int i = 0; i < kStrip; ++i) sums.halves[i / 8][i % 8] += own.bias[i / 8 * 2 + i / 2 % 2];
-      sums.activate(p.activation, p.paired);
+      for (int i = 0; i < kSubtileM; ++i) acc.halves[i / 8][i % 8] += own.bias[i / 8 * 2 + i / 2 % 2];
+      acc.activate(p.activation, p.glu);
 
-      if (has_token_gate(p)) {
-        sums.join_staged(borrow_slot(), [&](float sum, float gate, int feature) {
-          return sum * (gate + own.table[feature]);
+      if (has_per_row_gate(p)) {
+        acc.combine_staged(acquire_slot(), [&](float value, float gate, int column) {
+          return value * (gate + own.table[column]);
         });
-        return_slot();
+        release_slot();
       } else if (p.gate) {
-        sums.gate(own.gates, own.gate_boundary - token);
+        acc.gate(own.gates, own.gate_boundary - m_idx);
       }
-      Slot& slot = borrow_slot();
-      if (p.residual) sums.join_staged(slot, [](float sum, float residual, int) { return sum + residual; });
-      sums.stage(slot);
-      return_slot();
+      Slot& slot = acquire_slot();
+      if (p.residual)
+        acc.combine_staged(slot, [](float value, float residual, int) { return value + residual; });
+      acc.stage(slot);
+      release_slot();
     });
   }
 
@@ -108,55 +110,55 @@ class Tcgen05Crew {
   const TensorMaps& maps;
   Slot* const slots;
   Barriers& barriers;
-  const int first_token;
-  Cursor<kSlots> at;
+  const int m_start;
+  PipelineState<kSlots> state;
 
   template <class Body>
-  __device__ __forceinline__ void for_each_strip(int tokens, Body body) const {
+  __device__ __forceinline__ void for_each_subtile(int rows, Body body) const {
 #pragma unroll 1
-    for (int token = first_token; token < tokens; token += Tcgen05Tiles::kCrews * kStrip) body(token);
+    for (int m_idx = m_start; m_idx < rows; m_idx += Tcgen05Tiles::kEpilogueGroups * kSubtileM) body(m_idx);
   }
 
   __device__ __forceinline__ uint32_t finished() const {
-    return ptx::shared_address(&barriers.finished[at.stage]);
+    return ptx::shared_address(&barriers.finished[state.stage]);
   }
 
   __device__ __forceinline__ uint32_t slab(int half) const {
-    return slots[at.stage].address() + half * Slot::kSlabBytes;
+    return slots[state.stage].address() + half * Slot::kSlabBytes;
   }
 
-  __device__ __forceinline__ static int4 box(const Tile& tile, int token, int half) {
-    return {tile.first_feature + half * kHalfFeatures, tile.first_token + token, 0, 0};
+  __device__ __forceinline__ static int4 box(const Tile& tile, int m_idx, int half) {
+    return {tile.n_start + half * kHalfN, tile.m_start + m_idx, 0, 0};
   }
 
-  __device__ __forceinline__ void fill_slot(const CUtensorMap* contents, const Tile& tile, int token) {
-    const uint32_t full = barriers.ring.acquire(at);
-    ptx::arrive_expecting(full, contents ? sizeof(Slot) : 0);
+  __device__ __forceinline__ void load_slot(const CUtensorMap* contents, const Tile& tile, int m_idx) {
+    const uint32_t full = barriers.pipeline.producer_acquire(state);
+    ptx::mbarrier_arrive_expect_tx(full, contents ? sizeof(Slot) : 0);
     if (contents) {
-      for (int half = 0; half < 2; ++half) ptx::load_box(slab(half), *contents, box(tile, token, half), full);
+      for (int half = 0; half < 2; ++half) ptx::tma_load(slab(half), *contents, box(tile, m_idx, half), full);
     }
-    at.advance();
+    state.advance();
   }
 
-  __device__ __forceinline__ Slot& borrow_slot() const {
-    barriers.ring.wait_until_full(at);
-    return slots[at.stage];
+  __device__ __forceinline__ Slot& acquire_slot() const {
+    barriers.pipeline.consumer_wait(state);
+    return slots[state.stage];
   }
 
-  __device__ __forceinline__ void return_slot() {
-    ptx::fence_for_async_readers();
-    ptx::arrive(finished());
-    at.advance();
+  __device__ __forceinline__ void release_slot() {
+    ptx::fence_proxy_async();
+    ptx::mbarrier_arrive(finished());
+    state.advance();
   }
 
-  __device__ __forceinline__ void drain_slot(int halves, const Tile& tile, int token) {
-    ptx::wait(finished(), at.parity);
+  __device__ __forceinline__ void store_slot(int halves, const Tile& tile, int m_idx) {
+    ptx::mbarrier_wait(finished(), state.phase);
     for (int half = 0; half < halves; ++half)
-      ptx::store_box(maps.outputs[tile.output], box(tile, token, half), slab(half));
-    ptx::commit_stores();
-    ptx::wait_for_store_sources();
-    barriers.ring.release(at, true);
-    at.advance();
+      ptx::tma_store(maps.outputs[tile.output], box(tile, m_idx, half), slab(half));
+    ptx::tma_store_commit();
+    ptx::tma_store_wait();
+    barriers.pipeline.consumer_release(state, true);
+    state.advance();
   }
 };
 

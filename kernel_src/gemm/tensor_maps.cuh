@@ -11,8 +11,8 @@ struct TensorMaps {
 };
 
 // Only such a gate comes by TMA.
-constexpr bool has_token_gate(const Params& p) {
-  return p.gate && p.tokens_per_gate == 1;
+constexpr bool has_per_row_gate(const Params& p) {
+  return p.gate && p.rows_per_gate == 1;
 }
 
 // The rows that one load or store moves. Gate and residual go as the outputs do.
@@ -28,15 +28,15 @@ Status make_maps(TensorMaps* maps, const P& p, Boxes boxes) {
     if (status.ok())
       status = make_tensor_map(to, {from.data, {columns, rows, 1, 1}, {from.stride, 0, 0}}, box_rows);
   };
-  map(&maps->x, p.x, p.tokens, p.depth, boxes.x);
+  map(&maps->x, p.x, p.m, p.k, boxes.x);
   for (int i = 0; i < p.count; ++i) {
     const Projection& each = p.projections[i];
-    const int columns = each.features >> has_fp8_output(p);
-    map(&maps->weights[i], each.weight, each.features, p.depth, boxes.weights);
-    if (i < outputs_of(p)) map(&maps->outputs[i], {each.out, columns}, p.tokens, columns, boxes.outputs);
+    const int columns = each.n >> has_fp8_output(p);
+    map(&maps->weights[i], each.weight, each.n, p.k, boxes.weights);
+    if (i < outputs_of(p)) map(&maps->outputs[i], {each.out, columns}, p.m, columns, boxes.outputs);
   }
-  if (has_token_gate(p)) map(&maps->gate, p.gate, p.tokens, p.projections[0].features, boxes.outputs);
-  if (p.residual) map(&maps->residual, p.residual, p.tokens, p.projections[0].features, boxes.outputs);
+  if (has_per_row_gate(p)) map(&maps->gate, p.gate, p.m, p.projections[0].n, boxes.outputs);
+  if (p.residual) map(&maps->residual, p.residual, p.m, p.projections[0].n, boxes.outputs);
   return status;
 }
 

@@ -8,7 +8,7 @@
 namespace ltx::ptx {
 
 // Of 16 bytes. Writes zeros, and reads nothing, unless `wanted`.
-__device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool wanted) {
+__device__ __forceinline__ void cp_async(uint32_t to, const void* from, bool wanted) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                :
@@ -20,8 +20,8 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool w
 #endif
 }
 
-// As copy_async, for four bytes.
-__device__ __forceinline__ void copy_word_async(uint32_t to, const void* from, bool wanted) {
+// As cp_async, for four bytes.
+__device__ __forceinline__ void cp_async_word(uint32_t to, const void* from, bool wanted) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
                :
@@ -33,7 +33,7 @@ __device__ __forceinline__ void copy_word_async(uint32_t to, const void* from, b
 #endif
 }
 
-__device__ __forceinline__ void commit_copies() {
+__device__ __forceinline__ void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
@@ -41,7 +41,7 @@ __device__ __forceinline__ void commit_copies() {
 
 // Until at most kPending of this thread's committed groups are unfinished.
 template <int kPending>
-__device__ __forceinline__ void wait_for_copies() {
+__device__ __forceinline__ void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
 #endif

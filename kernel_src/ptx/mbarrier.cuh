@@ -5,11 +5,11 @@
 
 namespace ltx::ptx {
 
-__device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
+__device__ __forceinline__ void mbarrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(barrier), "r"(arrivals) : "memory");
 }
 
-__device__ __forceinline__ void arrive(uint32_t barrier, bool wanted = true) {
+__device__ __forceinline__ void mbarrier_arrive(uint32_t barrier, bool wanted = true) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
                :
                : "r"(barrier), "r"(int{wanted})
@@ -17,7 +17,7 @@ __device__ __forceinline__ void arrive(uint32_t barrier, bool wanted = true) {
 }
 
 // The phase then also waits for this many bytes of TMA copies.
-__device__ __forceinline__ void arrive_expecting(uint32_t barrier, uint32_t bytes) {
+__device__ __forceinline__ void mbarrier_arrive_expect_tx(uint32_t barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                :
                : "r"(barrier), "r"(bytes)
@@ -25,7 +25,7 @@ __device__ __forceinline__ void arrive_expecting(uint32_t barrier, uint32_t byte
 }
 
 // Until the phase of this parity is over. A new barrier has just ended a phase of parity 1.
-__device__ __forceinline__ void wait(uint32_t barrier, uint32_t parity) {
+__device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity) {
   asm volatile(
       "{ .reg .pred done;\n"
       "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
@@ -36,11 +36,11 @@ __device__ __forceinline__ void wait(uint32_t barrier, uint32_t parity) {
 }
 
 // Id 0 belongs to __syncthreads. `threads` counts those that sync and those that only arrive.
-__device__ __forceinline__ void sync_named(int id, int threads) {
+__device__ __forceinline__ void named_barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" : : "r"(id), "r"(threads) : "memory");
 }
 
-__device__ __forceinline__ void arrive_named(int id, int threads) {
+__device__ __forceinline__ void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" : : "r"(id), "r"(threads) : "memory");
 }
 

@@ -1,4 +1,4 @@
-// Products into tensor memory, and the ways in and out of it. sm_100a only.
+// MMAs into tensor memory (TMEM), and the ways in and out of it. sm_100a only.
 //
 // kBlocks is 1, or 2 where the two blocks of a cluster work as one. A kernel keeps to one value.
 #pragma once
@@ -21,7 +21,7 @@ __device__ __forceinline__ bool elect_one() {
 
 // By one whole warp of each block, once. The address of the columns is written to shared memory.
 template <int kBlocks>
-__device__ __forceinline__ void allocate_columns(uint32_t result, uint32_t columns) {
+__device__ __forceinline__ void tmem_alloc(uint32_t result, uint32_t columns) {
   asm volatile(
       "tcgen05.alloc.cta_group::%2.sync.aligned.shared::cta.b32 [%0], %1;\n"
       "tcgen05.relinquish_alloc_permit.cta_group::%2.sync.aligned;"
@@ -31,7 +31,7 @@ __device__ __forceinline__ void allocate_columns(uint32_t result, uint32_t colum
 }
 
 template <int kBlocks>
-__device__ __forceinline__ void free_columns(uint32_t start, uint32_t columns) {
+__device__ __forceinline__ void tmem_dealloc(uint32_t start, uint32_t columns) {
   asm volatile("tcgen05.dealloc.cta_group::%2.sync.aligned.b32 %0, %1;"
                :
                : "r"(start), "r"(columns), "n"(kBlocks)
@@ -39,43 +39,43 @@ __device__ __forceinline__ void free_columns(uint32_t start, uint32_t columns) {
 }
 
 // A barrier orders accesses to tensor memory only with these on its two sides.
-__device__ __forceinline__ void fence_before_sync() {
+__device__ __forceinline__ void tcgen05_fence_before_sync() {
   asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory");
 }
 
-__device__ __forceinline__ void fence_after_sync() {
+__device__ __forceinline__ void tcgen05_fence_after_sync() {
   asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory");
 }
 
-// By one thread: sums = a * b + (accumulate ? sums : 0). Of two blocks, each has half the rows of `a` and
-// of the sums, and half the columns of `b`, at the same addresses.
+// By one thread: acc = a * b + (accumulate ? acc : 0). Of two blocks, each has half the rows of `a` and of
+// `acc`, and half the columns of `b`, at the same addresses.
 template <int kBlocks>
-__device__ __forceinline__ void multiply(uint32_t sums, SharedMatrix a, SharedMatrix b, ProductShape shape,
-                                         bool accumulate) {
+__device__ __forceinline__ void tcgen05_mma(uint32_t acc, SmemDescriptor a, SmemDescriptor b,
+                                            InstrDescriptor shape, bool accumulate) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %4, 0;\n"
       "tcgen05.mma.cta_group::%5.kind::f16 [%0], %1, %2, %3, p; }"
       :
-      : "r"(sums), "l"(a.bits()), "l"(b.bits()), "r"(shape.bits()), "r"(int{accumulate}), "n"(kBlocks)
+      : "r"(acc), "l"(a.bits()), "l"(b.bits()), "r"(shape.bits()), "r"(int{accumulate}), "n"(kBlocks)
       : "memory");
 }
 
 // With `a` in eight columns of tensor memory, two values in each.
 template <int kBlocks>
-__device__ __forceinline__ void multiply(uint32_t sums, uint32_t a, SharedMatrix b, ProductShape shape,
-                                         bool accumulate) {
+__device__ __forceinline__ void tcgen05_mma(uint32_t acc, uint32_t a, SmemDescriptor b, InstrDescriptor shape,
+                                            bool accumulate) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %4, 0;\n"
       "tcgen05.mma.cta_group::%5.kind::f16 [%0], [%1], %2, %3, p; }"
       :
-      : "r"(sums), "r"(a), "l"(b.bits()), "r"(shape.bits()), "r"(int{accumulate}), "n"(kBlocks)
+      : "r"(acc), "r"(a), "l"(b.bits()), "r"(shape.bits()), "r"(int{accumulate}), "n"(kBlocks)
       : "memory");
 }
 
-// Arrives on the barrier, in each block, once all of this thread's products so far are done. It includes
-// fence_before_sync().
+// Arrives on the barrier, in each block, once all of this thread's MMAs so far are done. It includes
+// tcgen05_fence_before_sync().
 template <int kBlocks>
-__device__ __forceinline__ void arrive_after_products(uint32_t barrier) {
+__device__ __forceinline__ void tcgen05_commit(uint32_t barrier) {
   if constexpr (kBlocks == 1) {
     asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];"
                  :
@@ -90,9 +90,8 @@ __device__ __forceinline__ void arrive_after_products(uint32_t barrier) {
   }
 }
 
-// As load_box, but the barrier may be in the other block of the pair.
-__device__ __forceinline__ void load_box_for_pair(uint32_t to, const CUtensorMap& map, int4 at,
-                                                  uint32_t barrier) {
+// As tma_load, but the barrier may be in the other block of the pair.
+__device__ __forceinline__ void tma_load_2sm(uint32_t to, const CUtensorMap& map, int4 at, uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2 [%0], "
       "[%1, {%2, %3, %4, %5}], [%6];"
@@ -113,24 +112,24 @@ constexpr int kRowPiece = 32;
 #define LTX_PIECE_NAMES "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, " \
     "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}"
 
-// 16 lanes by 16 columns, laid out over the warp as wgmma's sums are.
-__device__ __forceinline__ void load_fragment(float (&to)[8], uint32_t from) {
+// 16 lanes by 16 columns, laid out over the warp as wgmma's accumulators are.
+__device__ __forceinline__ void tmem_load_fragment(float (&to)[8], uint32_t from) {
   asm volatile("tcgen05.ld.sync.aligned.16x256b.x2.b32 {%0, %1, %2, %3, %4, %5, %6, %7}, [%8];"
                : LTX_EIGHT_OF("=f", to, 0) : "r"(from) : "memory");
 }
 
 // A thread moves kRowPiece columns of its own lane.
-__device__ __forceinline__ void load_row(float* to, uint32_t from) {
+__device__ __forceinline__ void tmem_load_row(float* to, uint32_t from) {
   asm volatile("tcgen05.ld.sync.aligned.32x32b.x32.b32 " LTX_PIECE_NAMES ", [%32];"
                : LTX_PIECE_OF("=f", to) : "r"(from) : "memory");
 }
 
-__device__ __forceinline__ void store_row(uint32_t to, const float* from) {
+__device__ __forceinline__ void tmem_store_row(uint32_t to, const float* from) {
   asm volatile("tcgen05.st.sync.aligned.32x32b.x32.b32 [%32], " LTX_PIECE_NAMES ";"
                : : LTX_PIECE_OF("f", from), "r"(to) : "memory");
 }
 
-__device__ __forceinline__ void store_row(uint32_t to, const uint32_t* from) {
+__device__ __forceinline__ void tmem_store_row(uint32_t to, const uint32_t* from) {
   asm volatile("tcgen05.st.sync.aligned.32x32b.x32.b32 [%32], " LTX_PIECE_NAMES ";"
                : : LTX_PIECE_OF("r", from), "r"(to) : "memory");
 }
@@ -140,11 +139,11 @@ __device__ __forceinline__ void store_row(uint32_t to, const uint32_t* from) {
 #undef LTX_EIGHT_OF
 // clang-format on
 
-__device__ __forceinline__ void wait_for_tensor_loads() {
+__device__ __forceinline__ void tmem_wait_load() {
   asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory");
 }
 
-__device__ __forceinline__ void wait_for_tensor_stores() {
+__device__ __forceinline__ void tmem_wait_store() {
   asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory");
 }
 

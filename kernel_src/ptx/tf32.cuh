@@ -5,7 +5,7 @@
 
 namespace ltx::ptx {
 
-// d[16 x 8] += a[16 x 8] * b[8 x 8]. The low 13 bits of a and b are ignored, and the sums are truncated.
+// d[16 x 8] += a[16 x 8] * b[8 x 8]. The low 13 bits of a and b are ignored, and the accumulation truncates.
 // Lane 4g + t holds a[g][t], a[g + 8][t], a[g][t + 4], a[g + 8][t + 4]; b[t][g], b[t + 4][g]; and
 // d[g][2t], d[g][2t + 1], d[g + 8][2t], d[g + 8][2t + 1].
 __device__ __forceinline__ void mma_tf32(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {

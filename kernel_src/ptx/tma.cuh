@@ -8,12 +8,12 @@
 
 namespace ltx::ptx {
 
-__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+__device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory");
 }
 
 // What lies outside the tensor arrives as zeros, and counts towards the barrier's bytes.
-__device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, int4 at, uint32_t barrier) {
+__device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, int4 at, uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, "
       "%5}], [%6];"
@@ -23,8 +23,8 @@ __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, in
 }
 
 // To the same address, and the same barrier, in each block whose bit is set.
-__device__ __forceinline__ void load_box_for_cluster(uint32_t to, const CUtensorMap& map, int4 at,
-                                                     uint32_t barrier, uint16_t blocks) {
+__device__ __forceinline__ void tma_load_multicast(uint32_t to, const CUtensorMap& map, int4 at,
+                                                   uint32_t barrier, uint16_t blocks) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
       "[%1, {%2, %3, %4, %5}], [%6], %7;"
@@ -33,31 +33,31 @@ __device__ __forceinline__ void load_box_for_cluster(uint32_t to, const CUtensor
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_box_to_l2(const CUtensorMap& map, int4 at) {
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, int4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
                :
                : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
 }
 
 // What lies outside the tensor is dropped.
-__device__ __forceinline__ void store_box(const CUtensorMap& map, int4 at, uint32_t from) {
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, int4 at, uint32_t from) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
                :
                : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
                : "memory");
 }
 
-__device__ __forceinline__ void commit_stores() {
+__device__ __forceinline__ void tma_store_commit() {
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 // Until this thread's stores have read their shared memory.
-__device__ __forceinline__ void wait_for_store_sources() {
+__device__ __forceinline__ void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // Makes this thread's writes to shared memory visible to TMA and wgmma.
-__device__ __forceinline__ void fence_for_async_readers() {
+__device__ __forceinline__ void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

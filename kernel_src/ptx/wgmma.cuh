@@ -1,4 +1,4 @@
-// Warpgroup matrix products, and the register budget of a warpgroup. sm_90a only.
+// Warpgroup MMAs, and the register budget of a warpgroup. sm_90a only.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -13,54 +13,54 @@ constexpr int kWarpgroupSize = 128;
 constexpr int kSwizzleBytes = 128;
 
 template <int kRegisters>
-__device__ __forceinline__ void grow_registers() {
+__device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kRegisters));
 }
 
 template <int kRegisters>
-__device__ __forceinline__ void shrink_registers() {
+__device__ __forceinline__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(kRegisters));
 }
 
 // An operand in shared memory, in rows of 128 bytes with TMA's 128-byte swizzle.
-struct Descriptor {
+struct WgmmaDescriptor {
   uint32_t low;
 
   // `slab_bytes` leads to the next 64 columns; only a transposed operand has more.
-  __device__ __forceinline__ static Descriptor at(uint32_t address, uint32_t slab_bytes = 16) {
+  __device__ __forceinline__ static WgmmaDescriptor at(uint32_t address, uint32_t slab_bytes = 16) {
     return {(address & 0x3ffff) >> 4 | slab_bytes >> 4 << 16};
   }
-  __device__ __forceinline__ Descriptor operator+(uint32_t bytes) const { return {low + (bytes >> 4)}; }
+  __device__ __forceinline__ WgmmaDescriptor operator+(uint32_t bytes) const { return {low + (bytes >> 4)}; }
   __device__ __forceinline__ uint64_t bits() const {
     constexpr uint64_t kEightRows = 8 * kSwizzleBytes >> 4, kSwizzle128 = 1;
     return low | kEightRows << 32 | kSwizzle128 << 62;
   }
 };
 
-// Before the first product, and after other code has touched a product's registers.
-__device__ __forceinline__ void begin_products() {
+// Before the first wgmma, and after other code has touched a wgmma's registers.
+__device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-__device__ __forceinline__ void commit_products() {
+__device__ __forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 template <int kPending>
-__device__ __forceinline__ void wait_for_products() {
+__device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(kPending) : "memory");
 }
 
-// Products use their registers long after they are issued. This keeps the compiler from moving
+// A wgmma uses its registers long after it is issued. This keeps the compiler from moving
 // other uses of the registers across the point.
 template <int N>
-__device__ __forceinline__ void pin(float (&registers)[N]) {
+__device__ __forceinline__ void fence_operand(float (&registers)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i]) : : "memory");
 }
 
 template <int N>
-__device__ __forceinline__ void pin(uint32_t (&registers)[N]) {
+__device__ __forceinline__ void fence_operand(uint32_t (&registers)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i]) : : "memory");
 }
@@ -110,20 +110,20 @@ __device__ __forceinline__ void pin(uint32_t (&registers)[N]) {
 // registers. Rows of `b` in memory run along k, or along n if kTransposed. I0... number the inputs.
 #define LTX_WGMMA(N, I0, I1, I2, I3, I4, I5, I6)                                                   \
   template <class T, bool kTransposed = false>                                                     \
-  __device__ __forceinline__ void wgmma(float (&d)[N / 2], Descriptor a, Descriptor b,             \
+  __device__ __forceinline__ void wgmma(float (&d)[N / 2], WgmmaDescriptor a, WgmmaDescriptor b,             \
                                         bool accumulate) {                                         \
     LTX_ISSUE_FOR_T(N, I0, "%" #I1 ", %" #I2 ", p, 1, 1, 0, %" #I3,                                \
                     "l"(a.bits()), "l"(b.bits()), "n"(int{kTransposed}));                          \
   }                                                                                                \
   template <class T, bool kTransposed = false>                                                     \
-  __device__ __forceinline__ void wgmma(float (&d)[N / 2], const uint32_t* a, Descriptor b,        \
+  __device__ __forceinline__ void wgmma(float (&d)[N / 2], const uint32_t* a, WgmmaDescriptor b,        \
                                         bool accumulate) {                                         \
     LTX_ISSUE_FOR_T(N, I0, "{%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5 ", p, 1, 1, %" #I6,   \
                     "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()),                     \
                     "n"(int{kTransposed}));                                                        \
   }                                                                                                \
-  /* The same bytes as 32 e4m3 values. Hopper keeps fewer bits of these sums than fp32 has. */     \
-  __device__ __forceinline__ void wgmma_fp8(float (&d)[N / 2], Descriptor a, Descriptor b,         \
+  /* The same bytes as 32 e4m3 values. Hopper accumulates these in fewer bits than fp32 has. */     \
+  __device__ __forceinline__ void wgmma_fp8(float (&d)[N / 2], WgmmaDescriptor a, WgmmaDescriptor b,         \
                                             bool accumulate) {                                     \
     LTX_ISSUE(N, "k32.f32.e4m3.e4m3", I0, "%" #I1 ", %" #I2 ", p, 1, 1",                           \
               "l"(a.bits()), "l"(b.bits()));                                                       \

@@ -1,7 +1,8 @@
 // Householder QR of a batch of fp32 matrices.
 //
-// A strip is 32 columns. Once factored it is a panel, whose reflectors V and triangle T stand for
-// I - V T V^T. A square is 32 rows of a strip.
+// A strip is a block column, 32 wide. Once factored it is a panel, whose reflectors V and triangular factor T
+// stand for I - V T V^T (compact WY). A square is a 32 x 32 tile of a strip, and a team the block or cluster
+// that holds the strip.
 #pragma once
 
 #include <cstdint>

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "ptx/cluster.cuh"
+#include "ptx/dsmem.cuh"
 #include "ptx/mbarrier.cuh"
-#include "ptx/remote.cuh"
 #include "qr/team.cuh"
 
 namespace ltx::qr {
@@ -16,15 +16,15 @@ class ClusterTeam : public BlockTeam {
  public:
   __device__ __forceinline__ explicit ClusterTeam(int blocks) : blocks_(blocks), rank_(blockIdx.x % blocks) {
     if (threadIdx.x < 2) {
-      ptx::init_barrier(ptx::shared_address(&inbox().barriers[threadIdx.x]), 1);
-      ptx::publish_barriers();
+      ptx::mbarrier_init(ptx::shared_address(&inbox().barriers[threadIdx.x]), 1);
+      ptx::fence_barrier_init();
     }
     // Absent blocks offer zeros for good.
     for (int from = blocks; from < kMaxClusterBlocks; ++from) {
       inbox().columns[threadIdx.x / (2 * kWidth)][from][threadIdx.x % (2 * kWidth)] = 0.0f;
     }
     __syncthreads();
-    ptx::sync_cluster();
+    ptx::cluster_sync();
   }
 
   // clang-format off
@@ -32,18 +32,18 @@ class ClusterTeam : public BlockTeam {
   __device__ __forceinline__ int blocks() const { return blocks_; }
   __device__ __forceinline__ int rank() const { return rank_; }
   // No block leaves while what it sent is on its way.
-  __device__ __forceinline__ void finish() const { ptx::sync_cluster(); }
+  __device__ __forceinline__ void finish() const { ptx::cluster_sync(); }
   // clang-format on
 
   // At most one block has the pivot row.
-  template <class Join>
-  __device__ __forceinline__ Column join_columns(const float (&values)[4], bool has_pivot_row) {
-    const Column own = BlockTeam::join_columns<Join>(values, has_pivot_row);
+  template <class Op>
+  __device__ __forceinline__ Column reduce_columns(const float (&values)[4], bool has_pivot_row) {
+    const Column own = BlockTeam::reduce_columns<Op>(values, has_pivot_row);
     const float2 offer{own.total, has_pivot_row ? own.pivot : 0.0f};
     float2* offers = reinterpret_cast<float2*>(inbox().columns[exchange_ % 2]) + lane();
 #pragma unroll
-    for (int round = 0; round < kMaxClusterBlocks / kWarps; ++round) {
-      const int to = round * kWarps + warp();
+    for (int pass = 0; pass < kMaxClusterBlocks / kWarps; ++pass) {
+      const int to = pass * kWarps + warp();
       if (to < blocks_) send(to, offers[rank_ * kWidth], offer);
     }
     receive(blocks_ * kWidth * sizeof(float2));
@@ -54,7 +54,7 @@ class ClusterTeam : public BlockTeam {
 #pragma unroll
     for (int from = kMaxClusterBlocks - 1; from > 0; --from) {  // a binomial tree
       float2& parent = sums[from & (from - 1)];
-      parent = {Join{}(parent.x, sums[from].x), parent.y + sums[from].y};
+      parent = {Op{}(parent.x, sums[from].x), parent.y + sums[from].y};
     }
     return {sums[0].x, sums[0].y};
   }
@@ -95,12 +95,12 @@ class ClusterTeam : public BlockTeam {
 
   template <class T>
   __device__ __forceinline__ void send(int rank, const T& place, T value) const {
-    ptx::send(ptx::in_block(ptx::shared_address(&place), rank), value, ptx::in_block(barrier(), rank));
+    ptx::st_async(ptx::mapa(ptx::shared_address(&place), rank), value, ptx::mapa(barrier(), rank));
   }
 
   __device__ __forceinline__ void receive(uint32_t bytes) {
-    if (threadIdx.x == 0) ptx::arrive_expecting(barrier(), bytes);
-    ptx::wait_for_cluster(barrier(), exchange_ / 2 % 2);
+    if (threadIdx.x == 0) ptx::mbarrier_arrive_expect_tx(barrier(), bytes);
+    ptx::mbarrier_wait_cluster(barrier(), exchange_ / 2 % 2);
     __syncwarp();
     ++exchange_;
   }

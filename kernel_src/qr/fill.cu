@@ -3,7 +3,7 @@
 
 #include "device/integer.cuh"
 #include "host/launch.cuh"
-#include "ptx/grid_dependency.cuh"
+#include "ptx/pdl.cuh"
 #include "qr/launchers.h"
 
 namespace ltx::qr {
@@ -17,8 +17,8 @@ __global__ __launch_bounds__(kFillThreads) void fill_kernel(float* to, Fill what
                                                             Divisor<uint64_t> rows, Divisor<uint64_t> columns,
                                                             uint64_t elements) {
   constexpr uint64_t kPerBlock = kFillThreads * kElementsPerThread;
-  ptx::wait_for_prior_grid();
-  ptx::release_next_grid();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   for (uint64_t first = blockIdx.x * kPerBlock + threadIdx.x; first < elements;
        first += gridDim.x * kPerBlock) {
     float values[kElementsPerThread];

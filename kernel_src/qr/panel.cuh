@@ -1,7 +1,8 @@
 // Factors a strip in registers, with one sum over the team for each column.
 //
-// That sum takes the products of the column with all 32: with itself for the norm, with later ones for their
-// update, and with earlier ones for T. A finished column keeps its x, and is scaled to v only at the end.
+// That sum takes the dot products of the column with all 32: with itself for the norm, with later ones for
+// their update, and with earlier ones for T. A finished column keeps its x, and is scaled to v only at the
+// end.
 #pragma once
 
 #include "qr/reflector.cuh"
@@ -43,7 +44,7 @@ class Panel {
     float largest[4] = {}, factors[4];
 #pragma unroll
     for (int i = 0; i < 4 * kRows; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(a_[i / 4][i % 4]));
-    const ColumnScale scale(team_.template join_columns<Larger>(largest, false).total);
+    const ColumnScale scale(team_.template reduce_columns<Max>(largest, false).total);
     gather(factors, scale.factor);
 #pragma unroll
     for (int i = 0; i < 4 * kRows; ++i) a_[i / 4][i % 4] *= factors[i % 4];
@@ -64,7 +65,7 @@ class Panel {
     }
 #pragma unroll
     for (int i = 0; i < 4 * kRows; ++i) products[i % 4] = fmaf(x[i / 4], a_[i / 4][i % 4], products[i % 4]);
-    const Column column = team_.template join_columns<Plus>(products, on_diagonal_);
+    const Column column = team_.template reduce_columns<Plus>(products, on_diagonal_);
 
     const Reflector h =
         make_reflector(__shfl_sync(kFullWarp, column.pivot, j), __shfl_sync(kFullWarp, column.total, j));

@@ -1,4 +1,4 @@
-// Updates in plain fp32, in 64 KB of shared memory.
+// Updates on the CUDA cores, in 64 KB of shared memory.
 #include "qr/strip_kernel.cuh"
 #include "qr/tall_update.cuh"
 

@@ -1,4 +1,4 @@
-// Updates on tensor cores. Built for every later arch too.
+// Updates on tensor cores, in 3xTF32. Built for every later arch too.
 #include "qr/strip_kernel.cuh"
 #include "qr/tall_update.cuh"
 

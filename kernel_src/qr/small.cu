@@ -4,7 +4,7 @@
 // loop needs no unrolling. The identity takes the same steps, and comes out as Q^T.
 #include "device/reduce.cuh"
 #include "host/launch.cuh"
-#include "ptx/grid_dependency.cuh"
+#include "ptx/pdl.cuh"
 #include "qr/launchers.h"
 #include "qr/reflector.cuh"
 
@@ -43,8 +43,8 @@ __global__ __launch_bounds__(kWarpSize) void small_kernel(const Params p) {
   // Lanes past the batch take part in the shuffles, on a matrix that they do not write.
   const int matrix = min(index, p.batch - 1);
   const Matrices packed = p.packed[matrix], tau = p.tau[matrix], q = p.q[matrix], r = p.r[matrix];
-  ptx::wait_for_prior_grid();
-  ptx::release_next_grid();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 
   float a[kSide], identity[kSide], largest = 0.0f;
   const int height = lane < p.a.columns ? p.a.rows : 0;

@@ -79,8 +79,8 @@ class Stage {
         if (top + row == column) {
           word(slot, row) = 1.0f;
         } else {
-          ptx::copy_word_async(ptx::shared_address(&word(slot, row)), packed.at(top + row, column),
-                               top + row > column && top + row < packed.rows && column < packed.columns);
+          ptx::cp_async_word(ptx::shared_address(&word(slot, row)), packed.at(top + row, column),
+                             top + row > column && top + row < packed.rows && column < packed.columns);
         }
       }
     }
@@ -100,16 +100,16 @@ class Stage {
   }
 
   __device__ __forceinline__ static void copy(float4& to, const float* from, bool wanted) {
-    ptx::copy_async(ptx::shared_address(&to), from, wanted);
+    ptx::cp_async(ptx::shared_address(&to), from, wanted);
   }
 
   __device__ __forceinline__ static void copy(float& to, const float* from, bool wanted) {
-    ptx::copy_word_async(ptx::shared_address(&to), from, wanted);
+    ptx::cp_async_word(ptx::shared_address(&to), from, wanted);
   }
 
   __device__ __forceinline__ static void finish_copies() {
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
+    ptx::cp_async_commit();
+    ptx::cp_async_wait<0>();
     __syncwarp();
   }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "host/launch.cuh"
-#include "ptx/grid_dependency.cuh"
+#include "ptx/pdl.cuh"
 #include "qr/launchers.h"
 #include "qr/panel.cuh"
 #include "qr/schedule.h"
@@ -20,8 +20,8 @@ __global__ __launch_bounds__(kThreads, Config::kMinBlocks) void factor_kernel(co
   const int matrix = unit % p.batch;
   const bool whole = !Config::kCluster && work.job == Job::kFactorAll;
   const Step step{work.step, p.panels()};
-  ptx::wait_for_prior_grid();
-  ptx::release_next_grid();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 
 #pragma unroll 1
   for (int strip = whole ? 0 : step.strip(unit / p.batch); strip < p.a.strips(); ++strip) {
@@ -64,8 +64,8 @@ __global__ __launch_bounds__(kThreads, Config::kMinBlocks) void form_q_kernel(co
   for (int i = 0; i < 8 * Config::kSlots; ++i) {
     tile.values[i / 4][i % 4] = rows.top(i / 8) + i / 4 % 2 == diagonal + i % 4;
   }
-  ptx::wait_for_prior_grid();
-  ptx::release_next_grid();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 
 #pragma unroll 1
   for (int panel = min(strip, p.panels() - 1); panel >= 0; --panel) {

@@ -2,7 +2,7 @@
 // barrier over many blocks that cannot deadlock. Each launch applies a reflector and sums for the next.
 #include "device/reduce.cuh"
 #include "host/launch.cuh"
-#include "ptx/grid_dependency.cuh"
+#include "ptx/pdl.cuh"
 #include "qr/launchers.h"
 #include "qr/reflector.cuh"
 
@@ -14,23 +14,23 @@ constexpr int kTallWarps = 8, kRowsAtOnce = 8;
 constexpr int kMeasure = -2, kScale = -1;
 
 // A lane takes a column, and a warp takes rows.
-template <class Join>
-__device__ __forceinline__ float join_warps(float value, float (&partials)[kTallWarps][kWidth]) {
+template <class Op>
+__device__ __forceinline__ float reduce_warps(float value, float (&partials)[kTallWarps][kWidth]) {
   partials[threadIdx.y][threadIdx.x] = value;
   __syncthreads();
   float total = 0.0f;
 #pragma unroll
-  for (int warp = 0; warp < kTallWarps; ++warp) total = Join{}(total, partials[warp][threadIdx.x]);
+  for (int warp = 0; warp < kTallWarps; ++warp) total = Op{}(total, partials[warp][threadIdx.x]);
   return total;
 }
 
-template <class Join>
-__device__ __forceinline__ float join_parts(const float* sums, int parts,
-                                            float (&partials)[kTallWarps][kWidth]) {
+template <class Op>
+__device__ __forceinline__ float reduce_parts(const float* sums, int parts,
+                                              float (&partials)[kTallWarps][kWidth]) {
   float total = 0.0f;
 #pragma unroll 8
-  for (int part = threadIdx.y; part < parts; part += kTallWarps) total = Join{}(total, sums[part * kWidth]);
-  return join_warps<Join>(total, partials);
+  for (int part = threadIdx.y; part < parts; part += kTallWarps) total = Op{}(total, sums[part * kWidth]);
+  return reduce_warps<Op>(total, partials);
 }
 
 // Column j of T, from `weight` = -tau_j V^T v_j. A lane reads only what it wrote in earlier launches.
@@ -56,17 +56,17 @@ __global__ __launch_bounds__(kTallWarps* kWidth) void tall_panel_kernel(const Pa
   float* largest = p.scratch[matrix].at(0, lane);
   float* next = largest + kWidth * (1 + (j & 1) * (1 + parts));
   const float* last = largest + kWidth * (1 + (~j & 1) * (1 + parts));
-  ptx::wait_for_prior_grid();
-  ptx::release_next_grid();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 
   Reflector h;
   float weight = 0.0f, magnitude = 0.0f;
   if (j == kScale) {
-    magnitude = join_parts<Larger>(last + kWidth, parts, partials[0]);
+    magnitude = reduce_parts<Max>(last + kWidth, parts, partials[0]);
     if (leads) *largest = magnitude;
   } else if (j >= 0) {
     magnitude = *largest;
-    const float pivot = *last, total = join_parts<Plus>(last + kWidth, parts, partials[0]);
+    const float pivot = *last, total = reduce_parts<Plus>(last + kWidth, parts, partials[0]);
     h = make_reflector(__shfl_sync(kFullWarp, pivot, j), __shfl_sync(kFullWarp, total, j));
     weight = -h.tau * fmaf(h.scale, total, pivot);
     if (leads && lane == 0 && p.tau.data) *p.tau[matrix].at(0, corner + j) = h.tau;
@@ -108,7 +108,7 @@ __global__ __launch_bounds__(kTallWarps* kWidth) void tall_panel_kernel(const Pa
       if (row > j + 1) sum = fmaf(x, a, sum);
     }
   }
-  sum = j == kMeasure ? join_warps<Larger>(sum, partials[1]) : join_warps<Plus>(sum, partials[1]);
+  sum = j == kMeasure ? reduce_warps<Max>(sum, partials[1]) : reduce_warps<Plus>(sum, partials[1]);
   if (threadIdx.y == 0) next[kWidth * (1 + part)] = sum;
 }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "host/launch.cuh"
-#include "ptx/grid_dependency.cuh"
+#include "ptx/pdl.cuh"
 #include "qr/launchers.h"
 #include "qr/update.cuh"
 
@@ -20,8 +20,8 @@ __global__ __launch_bounds__(kThreads, 2) void tall_update_kernel(const Params p
   const int nth = blockIdx.x % strips, part = blockIdx.x / strips % work.parts;
   const int matrix = blockIdx.x / strips / work.parts, column = kWidth * (work.first_strip + nth);
   const Matrices target = work.target[matrix];
-  ptx::wait_for_prior_grid();
-  ptx::release_next_grid();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 
   const auto for_each_piece = [&](auto body) {
 #pragma unroll 1
@@ -39,12 +39,12 @@ __global__ __launch_bounds__(kThreads, 2) void tall_update_kernel(const Params p
   Share share;
   if (passes == Passes::kSecond) {
     share = Share::sum_of(p.scratch[matrix].at(0, nth * work.parts * kSquare), work.parts);
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
+    ptx::cp_async_commit();
+    ptx::cp_async_wait<0>();
   } else {
-    float sums[8][4] = {};
-    for_each_piece([&](auto& tile, const auto& v, const Rows&) { v.project(sums, tile); });
-    share = team.sum_warps(sums);
+    float acc[8][4] = {};
+    for_each_piece([&](auto& tile, const auto& v, const Rows&) { v.project(acc, tile); });
+    share = team.sum_warps(acc);
   }
   if (passes == Passes::kFirst) {
     return share.store(p.scratch[matrix].at(0, (nth * work.parts + part) * kSquare));

@@ -50,36 +50,34 @@ class BlockTeam {
   __device__ __forceinline__ void finish() const {}
   // clang-format on
 
-  // By the threads that hold the pivot row, before join_columns.
+  // By the threads that hold the pivot row, before reduce_columns.
   __device__ __forceinline__ void offer_pivot_row(const float (&values)[4]) const {
     chunks_of(memory().pivot_row[turn_ % 2])[own_chunk()] = pack(values);
   }
 
   // Takes a value for each of the thread's columns. Calls alternate buffers, so one barrier is enough.
-  template <class Join>
-  __device__ __forceinline__ Column join_columns(const float (&values)[4], bool /* has_pivot_row */) {
-    const Join join{};
+  template <class Op>
+  __device__ __forceinline__ Column reduce_columns(const float (&values)[4], bool /* has_pivot_row */) {
+    const Op op{};
     // Each exchange halves the columns that a lane answers for, until it has the one of its own number.
     const auto halve = [&](float low, float high, int distance) {
       const bool upper = lane() & distance;
-      return join(upper ? high : low, __shfl_xor_sync(kFullWarp, upper ? low : high, distance));
+      return op(upper ? high : low, __shfl_xor_sync(kFullWarp, upper ? low : high, distance));
     };
     float even = halve(values[0], values[2], 2), odd = halve(values[1], values[3], 2);
     const unsigned buffer = turn_++ % 2;
     auto& partials = memory().column_partials[buffer];
     partials[warp()][lane()] = halve(even, odd, 1);
     __syncthreads();
-    return {
-        join(join(partials[0][lane()], partials[1][lane()]), join(partials[2][lane()], partials[3][lane()])),
-        memory().pivot_row[buffer][lane()]};
+    return {op(op(partials[0][lane()], partials[1][lane()]), op(partials[2][lane()], partials[3][lane()])),
+            memory().pivot_row[buffer][lane()]};
   }
 
   // The sum of every warp's V^T C.
-  __device__ __forceinline__ static Share sum_warps(const float (&products)[8][4]) {
+  __device__ __forceinline__ static Share sum_warps(const float (&vtc)[8][4]) {
 #pragma unroll
     for (int row = 0; row < 8; ++row) {
-      chunks_of(memory().partials[warp()])[square_index(8 * own_pair() + row, own_chunk())] =
-          pack(products[row]);
+      chunks_of(memory().partials[warp()])[square_index(8 * own_pair() + row, own_chunk())] = pack(vtc[row]);
     }
     __syncthreads();
     return Share::sum_of(memory().partials[0], kWarps);

@@ -15,7 +15,7 @@ struct Tuning {
   static constexpr int kOneLaunchStrips = 4, kOneLaunchMatrices = 2;
   // The squares that a block can hold in registers. Sixteen take half of an SM's.
   static constexpr int kSmallSlots = 4, kMediumSlots = 8, kLargeSlots = 16;
-  // The squares whose products are interleaved, and skipped only together.
+  // The squares whose MMAs are interleaved, and skipped only together.
   static constexpr int kGroup = 2;
   static constexpr int kTallRowsPerPart = 128, kTallMaxParts = 128, kTallBlocksPerMultiprocessor = 4;
 };

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "qr/products.cuh"
+#include "qr/gemm.cuh"
 
 namespace ltx::qr {
 
@@ -14,29 +14,29 @@ __device__ __forceinline__ void prefetch_triangle(const Matrices& triangles, int
 #pragma unroll
   for (int nth = 0; nth < kWarpRows; ++nth) {
     const int j = kWarpRows * warp() + nth, row = kWidth * panel + j;
-    ptx::copy_word_async(ptx::shared_address(transposed ? &to[lane()][j] : &to[j][lane()]),
-                         triangles.at(row, lane()), row < triangles.rows && lane() < triangles.columns);
+    ptx::cp_async_word(ptx::shared_address(transposed ? &to[lane()][j] : &to[j][lane()]),
+                       triangles.at(row, lane()), row < triangles.rows && lane() < triangles.columns);
   }
 }
 
 // From V^T C in shared memory. Each thread takes a chunk of two rows.
-__device__ __forceinline__ void make_weights(float* products) {
+__device__ __forceinline__ void make_weights(float* vtc) {
   BlockMemory& memory = BlockTeam::memory();
   const int row = threadIdx.x / kChunks * 2, chunk = threadIdx.x % kChunks;
-  float sums[2][4] = {};
+  float acc[2][4] = {};
 #pragma unroll
   for (int term = 0; term < kWidth; ++term) {
     float values[4];
-    unpack(values, chunks_of(products)[square_index(term, chunk)]);
+    unpack(values, chunks_of(vtc)[square_index(term, chunk)]);
     const float2 factors = *reinterpret_cast<const float2*>(&memory.triangle[term][row]);
 #pragma unroll
     for (int column = 0; column < 4; ++column) {
-      sums[0][column] = fmaf(factors.x, values[column], sums[0][column]);
-      sums[1][column] = fmaf(factors.y, values[column], sums[1][column]);
+      acc[0][column] = fmaf(factors.x, values[column], acc[0][column]);
+      acc[1][column] = fmaf(factors.y, values[column], acc[1][column]);
     }
   }
-  chunks_of(memory.weights)[square_index(row, chunk)] = pack(sums[0]);
-  chunks_of(memory.weights)[square_index(row + 1, chunk)] = pack(sums[1]);
+  chunks_of(memory.weights)[square_index(row, chunk)] = pack(acc[0]);
+  chunks_of(memory.weights)[square_index(row + 1, chunk)] = pack(acc[1]);
   __syncthreads();
 }
 
@@ -52,16 +52,16 @@ class Reflectors {
     stage.fetch_reflectors(packed, panel, rows, begin_, end_);
   }
 
-  __device__ __forceinline__ void project(float (&sums)[8][4], const Tile<Config::kSlots>& c) const {
-    Products::project(sums, c.values, stage_, begin_, end_);
+  __device__ __forceinline__ void project(float (&acc)[8][4], const Tile<Config::kSlots>& c) const {
+    Gemms::project(acc, c.values, stage_, begin_, end_);
   }
 
   __device__ __forceinline__ void subtract_from(Tile<Config::kSlots>& c) const {
-    Products::subtract(c.values, stage_, chunks_of(BlockTeam::memory().weights), begin_, end_);
+    Gemms::subtract(c.values, stage_, chunks_of(BlockTeam::memory().weights), begin_, end_);
   }
 
  private:
-  using Products = std::conditional_t<Config::kTensorCores, TensorProducts<Config>, PlainProducts<Config>>;
+  using Gemms = std::conditional_t<Config::kTensorCores, Tf32x3Gemms<Config>, SimtGemms<Config>>;
 
   const Stage stage_;
   const int begin_, end_;  // slots, in whole groups
@@ -73,9 +73,9 @@ __device__ __forceinline__ void apply_panel(const Params& p, int matrix, int pan
                                             Team& team) {
   prefetch_triangle(p.triangles[matrix], panel, transposed);
   const Reflectors<Config> v(p.packed[matrix], panel, stage, rows);
-  float sums[8][4] = {};
-  v.project(sums, c);
-  make_weights(team.sum_blocks(team.sum_warps(sums)));
+  float acc[8][4] = {};
+  v.project(acc, c);
+  make_weights(team.sum_blocks(team.sum_warps(acc)));
   v.subtract_from(c);
 }
 

@@ -55,7 +55,7 @@ __global__ __launch_bounds__(kBlockThreads) void activation_gradients(
   const uint32_t out_vectors = static_cast<uint64_t>(p.out_width) / N;
   const RowIndex<uint64_t> index = wide_index(grid, row);
   const Row<N> grad_row(p.grad, index), x_row(p.x, index), factor_row(p.factor, index);
-  enter_grid();
+  pdl_launch_and_wait();
 
   Packed<T, N> grad[V], x[V], factor[V];
 #pragma unroll

@@ -114,7 +114,7 @@ struct RopeInput {
 
 // out = rotate(x), or rotate(rmsnorm(x) * weight), for q and for k unless it has no heads.
 struct RopeParams {
-  int64_t batch = 0, tokens = 0, head_size = 0;
+  int64_t batch = 0, tokens = 0, head_dim = 0;
   RopeInput q, k;
   Operand cos, sin;
   Pairing pairing = Pairing::kHalves;
@@ -138,24 +138,23 @@ Status rope_3d(const Rope3dParams& params, Stream stream);
 
 // The backward kernels. Rows are whole 16-byte vectors, and every input is vectorizable.
 
-// What each row adds to the gradient of a parameter. A table has its parameter's term, and a bias the
-// shift's.
-enum Term { kWeight, kScale, kShift, kGate, kTerms };
+// The parameter gradients that are reduced over rows. A table shares its parameter's, and a bias the shift's.
+enum ParamGrad { kWeight, kScale, kShift, kGate, kParamGrads };
 
-// A term added up over each of `groups` equal runs of rows.
-struct Sum {
-  Term term = kWeight;
+// A gradient summed over each of `groups` equal runs of rows.
+struct Reduction {
+  ParamGrad param = kWeight;
   int64_t groups = 1;
   void* out = nullptr;
   Dtype dtype = Dtype::kFloat32;
 };
 
-struct Sums {
-  Sum items[2 * kTerms];
+struct Reductions {
+  Reduction items[2 * kParamGrads];
   int count = 0;
 
-  const Sum* begin() const { return items; }
-  const Sum* end() const { return items + count; }
+  const Reduction* begin() const { return items; }
+  const Reduction* end() const { return items + count; }
 };
 
 // The gradients of
@@ -166,7 +165,7 @@ struct NormBackwardParams {
   Shape shape;
   Operand grad, grad_sum;  // of the two results
   Operand sum, weight, scale, scale_table;
-  Operand update, gate, gate_table;  // the update is only needed for the gate's term
+  Operand update, gate, gate_table;  // the update is only needed for the gate's gradient
   void* grad_residual = nullptr;     // with a norm
   void* grad_update = nullptr;       // with a gate
   void* grad_scale = nullptr;        // these two for parameters with a row for every row
@@ -177,49 +176,49 @@ struct NormBackwardParams {
   constexpr Dtype dtype() const { return grad ? grad.dtype : grad_sum.dtype; }
 };
 
-// Which terms a kernel has registers for.
-enum class Form { kWeighted, kAffine, kModulated, kGated, kGateAlone };
+// Which gradients a kernel has registers for.
+enum class NormVariant { kWeighted, kAffine, kModulated, kGated, kGateAlone };
 
-constexpr bool has_term(Form form, Term term) {
-  switch (form) {
-    case Form::kWeighted: return term == kWeight;
-    case Form::kAffine: return term == kWeight || term == kShift;
-    case Form::kModulated: return term != kGate;
-    case Form::kGated: return term != kWeight;
-    default: return term == kGate;
+constexpr bool has_grad(NormVariant variant, ParamGrad param) {
+  switch (variant) {
+    case NormVariant::kWeighted: return param == kWeight;
+    case NormVariant::kAffine: return param == kWeight || param == kShift;
+    case NormVariant::kModulated: return param != kGate;
+    case NormVariant::kGated: return param != kWeight;
+    default: return param == kGate;
   }
 }
 
-// That are sure to fit on a multiprocessor: 96 registers each for one term, 128 for more.
-constexpr int resident_threads(Form form) {
-  return form == Form::kWeighted || form == Form::kGateAlone ? 640 : 512;
+// That are sure to fit on a multiprocessor: 96 registers each for one gradient, 128 for more.
+constexpr int resident_threads(NormVariant variant) {
+  return variant == NormVariant::kWeighted || variant == NormVariant::kGateAlone ? 640 : 512;
 }
 
 constexpr int kSharedBlockThreads = 256;  // the most in a block of several rows
 
-// Each group of rows is dealt to `chunks` blocks, which keep their sums in registers and leave them in the
+// Each group of rows is dealt to `chunks` blocks, which accumulate in registers and leave partial sums in the
 // workspace. So the order of a sum depends on the shape and the number of multiprocessors alone.
 struct NormBackwardPlan {
-  Form form;
+  NormVariant variant;
   int threads_per_row;
   int rows_per_block;
   int64_t groups;
   int64_t chunks;
-  int64_t term_offsets[kTerms];  // in the workspace; negative if no sum wants the term
+  int64_t grad_offsets[kParamGrads];  // in the workspace; negative if no reduction wants it
   int64_t workspace_floats;
   Status status;
 };
 
-// Of any two sums' groups, one divides the other.
-NormBackwardPlan plan_norm_backward(const NormBackwardParams& params, const Sums& sums,
+// Of any two reductions' groups, one divides the other.
+NormBackwardPlan plan_norm_backward(const NormBackwardParams& params, const Reductions& reductions,
                                     const DeviceFacts& device);
 
-Status norm_backward(const NormBackwardParams& params, const Sums& sums, const NormBackwardPlan& plan,
-                     float* workspace, Stream stream);
+Status norm_backward(const NormBackwardParams& params, const Reductions& reductions,
+                     const NormBackwardPlan& plan, float* workspace, Stream stream);
 
 // Adds up what the blocks of norm_backward left in the workspace.
-Status finish_sums(const Sums& sums, const NormBackwardPlan& plan, int64_t width, const float* workspace,
-                   Stream stream);
+Status reduce_grads(const Reductions& reductions, const NormBackwardPlan& plan, int64_t width,
+                    const float* workspace, Stream stream);
 
 // The gradients of activation(x) * factor, where the factor is optional. All have one dtype.
 struct ActivationBackwardParams {

@@ -46,7 +46,7 @@ __global__ __launch_bounds__(kBlockThreads) void elementwise(
   const Index vectors = row < p.grid.rows ? p.vectors_per_row : 0;
   const auto index = p.grid.index(row);
   const Row<N> rows[] = {Row<N>(p.inputs[kInput], index)...};
-  enter_grid();
+  pdl_launch_and_wait();
 
   Packed<T, N> values[V][sizeof...(kInput)];
 #pragma unroll
@@ -91,8 +91,8 @@ Status apply(const Shape& shape, void* out, Stream stream, const Inputs&... inpu
 
   // A flat tensor of odd size leaves only its last few elements to the scalar kernel.
   const int64_t tail = shape.width % N;
-  const bool vectorized = ((is_vectorizable(inputs, N) && is_narrow(inputs)) && ...) &&
-                          is_narrow(shape.rows() * shape.width / N) &&
+  const bool vectorized = ((is_vectorizable(inputs, N) && fits_32_bits(inputs)) && ...) &&
+                          fits_32_bits(shape.rows() * shape.width / N) &&
                           (tail == 0 || (shape.rows() == 1 && shape.width > N));
   if (vectorized) {
     const Status status = launch_elementwise<T, N, Function>(kEachInput, shape, 0, out, stream, inputs...);

@@ -1,30 +1,30 @@
-// A block's running sums of the terms, column by column.
+// A block's accumulators of the parameter gradients, column by column.
 #pragma once
 
 #include "rowwise/slice.cuh"
 
 namespace ltx::rowwise {
 
-template <Form kForm, int N, int V>
-struct TermSums {
-  Floats<N> totals[kTerms][V] = {};  // those that the form lacks take no registers
+template <NormVariant kVariant, int N, int V>
+struct GradAccumulator {
+  Floats<N> totals[kParamGrads][V] = {};  // those that the variant lacks take no registers
 
-  template <Term kTerm>
+  template <ParamGrad kParam>
   __device__ __forceinline__ void add(int v, const Floats<N>& values) {
-    if constexpr (has_term(kForm, kTerm)) totals[kTerm][v] = totals[kTerm][v] + values;
+    if constexpr (has_grad(kVariant, kParam)) totals[kParam][v] = totals[kParam][v] + values;
   }
 
-  template <Term kTerm>
+  template <ParamGrad kParam>
   __device__ __forceinline__ void add_product(int v, const Floats<N>& a, const Floats<N>& b) {
-    if constexpr (has_term(kForm, kTerm)) totals[kTerm][v] = fma(a, b, totals[kTerm][v]);
+    if constexpr (has_grad(kVariant, kParam)) totals[kParam][v] = fma(a, b, totals[kParam][v]);
   }
 
   // By the whole block, which writes row blockIdx.x of each array that is not null.
-  __device__ __forceinline__ void write(float* const (&partials)[kTerms], uint32_t width) const {
+  __device__ __forceinline__ void write(float* const (&partials)[kParamGrads], uint32_t width) const {
 #pragma unroll
-    for (int term = 0; term < kTerms; ++term) {
-      if (has_term(kForm, static_cast<Term>(term)) && partials[term] != nullptr) {
-        write_term(totals[term], partials[term] + uint64_t{blockIdx.x} * width, width);
+    for (int param = 0; param < kParamGrads; ++param) {
+      if (has_grad(kVariant, static_cast<ParamGrad>(param)) && partials[param] != nullptr) {
+        write_grad(totals[param], partials[param] + uint64_t{blockIdx.x} * width, width);
       }
     }
   }
@@ -37,11 +37,11 @@ struct TermSums {
     });
   }
 
-  static __device__ __forceinline__ void write_term(const Floats<N> (&own)[V], float* out, uint32_t width) {
+  static __device__ __forceinline__ void write_grad(const Floats<N> (&own)[V], float* out, uint32_t width) {
     __shared__ float4 staged[kSharedBlockThreads * V * N / 4];
     if (blockDim.y == 1) return spread(own, out, width);
 
-    __syncthreads();  // the term before has been read
+    __syncthreads();  // the gradient before has been read
     spread(own, reinterpret_cast<float*>(staged) + threadIdx.y * width, width);
     __syncthreads();
 #pragma unroll 1

@@ -1,6 +1,6 @@
 // The norm for neighbouring rows that share their modulation, as the tokens of a sample do.
 //
-// Between two products the card runs at a low clock, and there resident_norm is bound by reading and adding
+// Between two GEMMs the card runs at a low clock, and there resident_norm is bound by reading and adding
 // up the four vectors of modulation. Here a thread does that once for a group of rows. The results are the
 // same bit for bit.
 #pragma once
@@ -26,7 +26,7 @@ __global__ __launch_bounds__(kMaxResidentThreads) void grouped_norm(
   const auto member = [&](uint32_t r) {
     return RowIndex<uint32_t>{index.outer, index.middle, min(R * index.inner + r, inner_rows - 1)};
   };
-  enter_grid();
+  pdl_launch_and_wait();
 
   Slice<T, V> inputs[R], scale, shift, scale_table, shift_table;
   for_each<R>([&](int r) { inputs[r].load({p.x, member(r)}, share.at); });

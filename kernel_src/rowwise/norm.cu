@@ -15,7 +15,7 @@ __global__ __launch_bounds__(kMaxBlockThreads) void streaming_norm(
   const uint64_t vectors = row < grid.rows ? p.shape.width / N : 0;
   const auto index = grid.index(row);
   Row<N> x_row(p.x, index);
-  enter_grid();
+  pdl_launch_and_wait();
 
   const auto plus_table = [](const Row<N>& values, const Operand& table, uint64_t at) {
     return table ? values.floats(at) + Row<N>(table).floats(at) : values.floats(at);

@@ -17,7 +17,7 @@ struct Schedule {
   RowGrid<uint32_t> grid;
   uint32_t group_rows;
   Divisor<uint32_t> chunks;
-  float* partials[kTerms];
+  float* partials[kParamGrads];
   float inverse_width;
 };
 
@@ -93,8 +93,8 @@ struct Place {
   }
 };
 
-// The sums leave registers for few rows at a time, so a block asks L2 for its next row meanwhile.
-template <Form kForm>
+// The accumulators leave registers for few rows at a time, so a block asks L2 for its next row meanwhile.
+template <NormVariant kVariant>
 __device__ __forceinline__ void prefetch(const NormBackwardParams& p, const RowGrid<uint32_t>& grid,
                                          uint32_t row, uint32_t vectors) {
   const bool narrow = blockDim.x < kWarpSize;  // a warp would issue its rows' bulk requests one by one
@@ -108,9 +108,9 @@ __device__ __forceinline__ void prefetch(const NormBackwardParams& p, const RowG
       ptx::prefetch_to_l2(start, vectors * kVectorBytes);
     }
   };
-  if (kForm != Form::kGateAlone) ask_for(p.sum), ask_for(p.grad);
+  if (kVariant != NormVariant::kGateAlone) ask_for(p.sum), ask_for(p.grad);
   if (p.grad_sum) ask_for(p.grad_sum);
-  if (has_term(kForm, kGate) && p.update) ask_for(p.update);
+  if (has_grad(kVariant, kGate) && p.update) ask_for(p.update);
 }
 
 // Turns x into norm(x), and returns its inverse RMS.
@@ -129,8 +129,8 @@ __device__ __forceinline__ float normalize(Floats<N> (&x)[V], const NormBackward
 }
 
 // Every row takes at least two row sums, so the barrier of one guards the reuse of the other's slot.
-template <class T, Form kForm>
-__global__ __launch_bounds__(resident_threads(kForm)) void norm_gradients(
+template <class T, NormVariant kVariant>
+__global__ __launch_bounds__(resident_threads(kVariant)) void norm_gradients(
     const __grid_constant__ NormBackwardParams p, const __grid_constant__ Schedule s) {
   constexpr int N = kVectorLanes<T>;
   using Slice = rowwise::Slice<T, V>;
@@ -140,14 +140,14 @@ __global__ __launch_bounds__(resident_threads(kForm)) void norm_gradients(
   const uint32_t step = s.chunks.value * blockDim.y;
   uint32_t first = start + group_and_chunk.remainder * blockDim.y;
   Place<T> place(p.shape.width);
-  TermSums<kForm, N, V> sums;
-  enter_grid();
+  GradAccumulator<kVariant, N, V> acc;
+  pdl_launch_and_wait();
 
   // With a scale there are no registers for the weight, which then comes from L1 for each row.
-  constexpr bool kModulates = has_term(kForm, kScale);
+  constexpr bool kModulates = has_grad(kVariant, kScale);
   Floats<N> weight[V];
-  if constexpr (!kModulates && kForm != Form::kGateAlone) {
-    if (first + threadIdx.y < end) prefetch<kForm>(p, s.grid, first + threadIdx.y, place.vectors);
+  if constexpr (!kModulates && kVariant != NormVariant::kGateAlone) {
+    if (first + threadIdx.y < end) prefetch<kVariant>(p, s.grid, first + threadIdx.y, place.vectors);
     place.read_or_ones(p.weight, weight);
   }
 
@@ -155,19 +155,19 @@ __global__ __launch_bounds__(resident_threads(kForm)) void norm_gradients(
   for (; first < end; first += step) {
     place.move_to(s.grid, first + threadIdx.y, end);
     const auto look_ahead = [&] {
-      if (place.row + step < end) prefetch<kForm>(p, s.grid, place.row + step, place.vectors);
+      if (place.row + step < end) prefetch<kVariant>(p, s.grid, place.row + step, place.vectors);
     };
     Slice grad_sum, update, gate;
     const auto read_residual_side = [&] {
       if (p.grad_sum) grad_sum = place.read_gradient(p.grad_sum);
-      if constexpr (has_term(kForm, kGate)) {
+      if constexpr (has_grad(kVariant, kGate)) {
         gate = place.read(p.gate);
         if (p.update) update = place.read(p.update);
       }
     };
 
     Floats<N> g[V];
-    if constexpr (kForm == Form::kGateAlone) {
+    if constexpr (kVariant == NormVariant::kGateAlone) {
       read_residual_side();
       look_ahead();
       for_each<V>([&](int v) { g[v] = grad_sum[v]; });
@@ -184,17 +184,17 @@ __global__ __launch_bounds__(resident_threads(kForm)) void norm_gradients(
       float along = 0.0f;
       for_each<V>([&](int v) {
         Floats<N> unweighted = g[v] = grad[v];
-        sums.template add<kShift>(v, g[v]);
+        acc.template add<kShift>(v, g[v]);
         if constexpr (kModulates) {
           if (p.weight) g[v] = g[v] * Row<N>(p.weight).floats(place.at[v]);
-          sums.template add_product<kScale>(v, g[v], n[v]);
+          acc.template add_product<kScale>(v, g[v], n[v]);
           if (p.grad_scale) place.write(p.grad_scale, v, g[v] * n[v]);
           const Floats<N> gain = place.plus_table(scale, p.scale_table, v);
           g[v] = fma(g[v], gain, g[v]), unweighted = fma(unweighted, gain, unweighted);
         } else {
           g[v] = g[v] * weight[v];
         }
-        sums.template add_product<kWeight>(v, unweighted, n[v]);
+        acc.template add_product<kWeight>(v, unweighted, n[v]);
         along += sum(g[v] * n[v]);
       });
 
@@ -211,19 +211,19 @@ __global__ __launch_bounds__(resident_threads(kForm)) void norm_gradients(
       for_each<V>([&](int v) { place.write(p.grad_residual, v, g[v]); });
     }
 
-    if constexpr (has_term(kForm, kGate)) {
+    if constexpr (has_grad(kVariant, kGate)) {
       for_each<V>(
           [&](int v) { place.write(p.grad_update, v, g[v] * place.plus_table(gate, p.gate_table, v)); });
-      if (p.update) for_each<V>([&](int v) { sums.template add_product<kGate>(v, g[v], update[v]); });
+      if (p.update) for_each<V>([&](int v) { acc.template add_product<kGate>(v, g[v], update[v]); });
       if (p.grad_gate) for_each<V>([&](int v) { place.write(p.grad_gate, v, g[v] * update[v]); });
     }
   }
-  sums.write(s.partials, p.shape.width);
+  acc.write(s.partials, p.shape.width);
 }
 
 }  // namespace
 
-Status norm_backward(const NormBackwardParams& p, const Sums& sums, const NormBackwardPlan& plan,
+Status norm_backward(const NormBackwardParams& p, const Reductions& reductions, const NormBackwardPlan& plan,
                      float* workspace, Stream stream) {
   if (!plan.status.ok()) return plan.status;
   Schedule schedule{RowGrid<uint32_t>(p.shape),
@@ -231,20 +231,27 @@ Status norm_backward(const NormBackwardParams& p, const Sums& sums, const NormBa
                     Divisor<uint32_t>(plan.chunks),
                     {},
                     static_cast<float>(1.0 / p.shape.width)};
-  for (const Sum& sum : sums) schedule.partials[sum.term] = workspace + plan.term_offsets[sum.term];
+  for (const Reduction& each : reductions)
+    schedule.partials[each.param] = workspace + plan.grad_offsets[each.param];
   const LaunchShape shape{dim3(plan.groups * plan.chunks), dim3(plan.threads_per_row, plan.rows_per_block)};
 
   Status status = dispatch_dtype(p.dtype(), [&](auto element) {
     using T = decltype(element);
-    switch (plan.form) {
-      case Form::kWeighted: return launch<norm_gradients<T, Form::kWeighted>>(shape, stream, p, schedule);
-      case Form::kAffine: return launch<norm_gradients<T, Form::kAffine>>(shape, stream, p, schedule);
-      case Form::kModulated: return launch<norm_gradients<T, Form::kModulated>>(shape, stream, p, schedule);
-      case Form::kGated: return launch<norm_gradients<T, Form::kGated>>(shape, stream, p, schedule);
-      default: return launch<norm_gradients<T, Form::kGateAlone>>(shape, stream, p, schedule);
+    switch (plan.variant) {
+      case NormVariant::kWeighted:
+        return launch<norm_gradients<T, NormVariant::kWeighted>>(shape, stream, p, schedule);
+      case NormVariant::kAffine:
+        return launch<norm_gradients<T, NormVariant::kAffine>>(shape, stream, p, schedule);
+      case NormVariant::kModulated:
+        return launch<norm_gradients<T, NormVariant::kModulated>>(shape, stream, p, schedule);
+      case NormVariant::kGated:
+        return launch<norm_gradients<T, NormVariant::kGated>>(shape, stream, p, schedule);
+      default: return launch<norm_gradients<T, NormVariant::kGateAlone>>(shape, stream, p, schedule);
     }
   });
-  return status.ok() && sums.count > 0 ? finish_sums(sums, plan, p.shape.width, workspace, stream) : status;
+  return status.ok() && reductions.count > 0
+             ? reduce_grads(reductions, plan, p.shape.width, workspace, stream)
+             : status;
 }
 
 }  // namespace ltx::rowwise

@@ -32,12 +32,12 @@ bool shares_modulation(const NormParams& p) {
          p.shift.row_strides[kInner] == 0 && p.shape.sizes[kInner] >= 8 * kGroupRows;
 }
 
-Form choose_form(const NormBackwardParams& p, const Sums& sums) {
-  if (p.gate) return p.grad ? Form::kGated : Form::kGateAlone;
-  if (p.scale) return Form::kModulated;
-  const bool has_bias =
-      std::any_of(sums.begin(), sums.end(), [](const Sum& sum) { return sum.term == kShift; });
-  return has_bias ? Form::kAffine : Form::kWeighted;
+NormVariant choose_variant(const NormBackwardParams& p, const Reductions& reductions) {
+  if (p.gate) return p.grad ? NormVariant::kGated : NormVariant::kGateAlone;
+  if (p.scale) return NormVariant::kModulated;
+  const bool has_bias = std::any_of(reductions.begin(), reductions.end(),
+                                    [](const Reduction& each) { return each.param == kShift; });
+  return has_bias ? NormVariant::kAffine : NormVariant::kWeighted;
 }
 
 }  // namespace
@@ -51,22 +51,22 @@ bool is_vectorizable(const Operand& operand, int lanes) {
          std::all_of(operand.row_strides, operand.row_strides + kRowDims, is_aligned);
 }
 
-bool is_narrow(int64_t items) {
-  return items <= INT32_MAX - kPrefetchBytes;  // with room for the rows past the end
+bool fits_32_bits(int64_t items) {
+  return items <= INT32_MAX - kPrefetchBytes;  // with headroom for the rows past the end
 }
 
-bool is_narrow(const Operand& operand) {
+bool fits_32_bits(const Operand& operand) {
   return *std::max_element(operand.row_strides, operand.row_strides + kRowDims) <= UINT32_MAX;
 }
 
 Plan plan_norm(const NormParams& p) {
   const int lanes = vector_lanes(p.x.dtype);
   bool vectorizable = p.shape.width % lanes == 0;
-  bool resident = is_narrow(p.shape.rows());
+  bool resident = fits_32_bits(p.shape.rows());
   for (const Operand* input : {&p.x, &p.residual, &p.gate, &p.gate_table, &p.weight, &p.bias, &p.scale,
                                &p.scale_table, &p.shift, &p.shift_table}) {
     vectorizable &= is_vectorizable(*input, lanes);
-    resident &= has_dtype(*input, p.x.dtype) && is_narrow(*input);
+    resident &= has_dtype(*input, p.x.dtype) && fits_32_bits(*input);
   }
   if (!vectorizable) {
     return fill_block(Path::kScalar, summing_threads(ceil_div(p.shape.width, kScalarsPerThread)));
@@ -93,8 +93,8 @@ Plan plan_quantize(const QuantizeParams& p) {
   const int lanes = vector_lanes(p.x.dtype);
   const int64_t threads = ceil_div(p.shape.width, lanes * kQuantizeVectors);
   const bool resident = p.x.dtype != Dtype::kFloat32 && p.shape.width % lanes == 0 &&
-                        threads <= kMaxBlockThreads && is_vectorizable(p.x, lanes) && is_narrow(p.x) &&
-                        is_narrow(p.shape.rows());
+                        threads <= kMaxBlockThreads && is_vectorizable(p.x, lanes) && fits_32_bits(p.x) &&
+                        fits_32_bits(p.shape.rows());
   return fill_block(resident ? Path::kResident : Path::kScalar, summing_threads(threads));
 }
 
@@ -102,27 +102,28 @@ Plan plan_rope(const RopeParams& p) {
   const Dtype dtype = p.q.x.dtype;
   const int lanes = vector_lanes(dtype);
   const int table_lanes = p.pairing == Pairing::kAdjacentCompact ? lanes / 2 : lanes;
-  const int64_t threads = ceil_div(p.head_size, 2 * lanes);
+  const int64_t threads = ceil_div(p.head_dim, 2 * lanes);
 
-  bool resident = p.head_size % (p.pairing == Pairing::kHalves ? 2 * lanes : lanes) == 0 &&
-                  threads <= kMaxResidentThreads && is_narrow(p.batch * p.tokens * (p.q.heads + p.k.heads)) &&
-                  is_narrow(p.cos) && is_narrow(p.sin) && p.cos.dtype == p.sin.dtype &&
+  bool resident = p.head_dim % (p.pairing == Pairing::kHalves ? 2 * lanes : lanes) == 0 &&
+                  threads <= kMaxResidentThreads &&
+                  fits_32_bits(p.batch * p.tokens * (p.q.heads + p.k.heads)) && fits_32_bits(p.cos) &&
+                  fits_32_bits(p.sin) && p.cos.dtype == p.sin.dtype &&
                   (p.cos.dtype == dtype || p.cos.dtype == Dtype::kFloat32) &&
                   is_vectorizable(p.cos, table_lanes) && is_vectorizable(p.sin, table_lanes);
   resident &= heads_per_thread(p.pairing, p.normalized) == 1 || p.q.heads == p.k.heads;
   for (const Operand* input : {&p.q.x, &p.q.weight, &p.k.x, &p.k.weight}) {
-    resident &= is_vectorizable(*input, lanes) && has_dtype(*input, dtype) && is_narrow(*input);
+    resident &= is_vectorizable(*input, lanes) && has_dtype(*input, dtype) && fits_32_bits(*input);
   }
   if (!resident) {
-    return fill_block(Path::kScalar, summing_threads(ceil_div(p.head_size, kScalarsPerThread)));
+    return fill_block(Path::kScalar, summing_threads(ceil_div(p.head_dim, kScalarsPerThread)));
   }
   return fill_block(Path::kResident, p.normalized ? summing_threads(threads) : static_cast<int>(threads));
 }
 
-NormBackwardPlan plan_norm_backward(const NormBackwardParams& p, const Sums& sums,
+NormBackwardPlan plan_norm_backward(const NormBackwardParams& p, const Reductions& reductions,
                                     const DeviceFacts& device) {
   NormBackwardPlan plan{};
-  plan.form = choose_form(p, sums);
+  plan.variant = choose_variant(p, reductions);
 
   // A row takes the threads that it had in the forward pass, and so gets the same statistics.
   NormParams forward;
@@ -134,18 +135,18 @@ NormBackwardPlan plan_norm_backward(const NormBackwardParams& p, const Sums& sum
   plan.rows_per_block = std::max(1, kSharedBlockThreads / plan.threads_per_row);
 
   plan.groups = 1;
-  for (const Sum& sum : sums) plan.groups = std::max(plan.groups, sum.groups);
+  for (const Reduction& each : reductions) plan.groups = std::max(plan.groups, each.groups);
   // One wave. More blocks would only leave more partial sums.
   const int block_threads = plan.threads_per_row * plan.rows_per_block;
-  const int64_t wave = device.multiprocessors * (resident_threads(plan.form) / block_threads);
+  const int64_t wave = device.multiprocessors * (resident_threads(plan.variant) / block_threads);
   const int64_t steps = ceil_div(p.shape.rows() / plan.groups, plan.rows_per_block);
   plan.chunks = std::clamp<int64_t>(wave / plan.groups, 1, steps);
 
-  std::fill_n(plan.term_offsets, kTerms, -1);
-  for (const Sum& sum : sums) {
-    if (!has_term(plan.form, sum.term)) plan.status = {"no kernel has all of these gradients"};
-    if (plan.term_offsets[sum.term] >= 0) continue;
-    plan.term_offsets[sum.term] = plan.workspace_floats;
+  std::fill_n(plan.grad_offsets, kParamGrads, -1);
+  for (const Reduction& each : reductions) {
+    if (!has_grad(plan.variant, each.param)) plan.status = {"no kernel has all of these gradients"};
+    if (plan.grad_offsets[each.param] >= 0) continue;
+    plan.grad_offsets[each.param] = plan.workspace_floats;
     plan.workspace_floats += plan.groups * plan.chunks * p.shape.width;
   }
   return plan;

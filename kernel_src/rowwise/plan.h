@@ -39,8 +39,8 @@ struct Plan {
 bool is_vectorizable(const Operand& operand, int lanes);
 
 // Whether 32-bit arithmetic can count `items`, or step through the rows of `operand`.
-bool is_narrow(int64_t items);
-bool is_narrow(const Operand& operand);
+bool fits_32_bits(int64_t items);
+bool fits_32_bits(const Operand& operand);
 
 Plan plan_norm(const NormParams& params);
 

@@ -1,4 +1,4 @@
-// Rows to e4m3, alone or as the last step of a norm. It is built for Hopper, like the product that reads
+// Rows to e4m3, alone or as the last step of a norm. It is built for Hopper, like the GEMM that reads
 // them.
 #include "rowwise/grouped_norm.cuh"
 
@@ -9,7 +9,7 @@ template <class T>
 __device__ __forceinline__ void quantize_row(const Row<kFp8Lanes>& from, const Share<kQuantizeVectors>& share,
                                              const QuantizedRows& out, uint32_t row) {
   constexpr int V = kQuantizeVectors;
-  enter_grid();
+  pdl_launch_and_wait();
   Slice<T, V> input;
   input.load(from, share.at);
   Floats<kFp8Lanes> x[1][V];

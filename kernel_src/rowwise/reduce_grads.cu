@@ -18,7 +18,7 @@ struct Job {
 };
 
 struct Jobs {
-  Job items[2 * kTerms];
+  Job items[2 * kParamGrads];
   uint32_t width;
   Divisor<uint32_t> tiles;
 };
@@ -36,7 +36,7 @@ __global__ __launch_bounds__(kColumns / 4 * kShares) void add_partials(const __g
 
   const Job& job = jobs.items[blockIdx.y];
   const auto [group, tile] = divide(blockIdx.x, jobs.tiles);
-  enter_grid();
+  pdl_launch_and_wait();
   if (group >= job.groups) return;
 
   const uint32_t column = min(tile * kColumns + 4 * threadIdx.x, jobs.width - 4);
@@ -66,15 +66,15 @@ __global__ __launch_bounds__(kColumns / 4 * kShares) void add_partials(const __g
 
 }  // namespace
 
-Status finish_sums(const Sums& sums, const NormBackwardPlan& plan, int64_t width, const float* workspace,
-                   Stream stream) {
+Status reduce_grads(const Reductions& reductions, const NormBackwardPlan& plan, int64_t width,
+                    const float* workspace, Stream stream) {
   const int64_t tiles = ceil_div(width, kColumns);
   Jobs jobs{{}, static_cast<uint32_t>(width), Divisor<uint32_t>(tiles)};
-  std::transform(sums.begin(), sums.end(), jobs.items, [&](const Sum& sum) {
-    return Job{workspace + plan.term_offsets[sum.term], static_cast<uint32_t>(sum.groups),
-               static_cast<uint32_t>(plan.groups / sum.groups * plan.chunks), sum.out, sum.dtype};
+  std::transform(reductions.begin(), reductions.end(), jobs.items, [&](const Reduction& each) {
+    return Job{workspace + plan.grad_offsets[each.param], static_cast<uint32_t>(each.groups),
+               static_cast<uint32_t>(plan.groups / each.groups * plan.chunks), each.out, each.dtype};
   });
-  const LaunchShape shape{dim3(plan.groups * tiles, sums.count), dim3(kColumns / 4, kShares)};
+  const LaunchShape shape{dim3(plan.groups * tiles, reductions.count), dim3(kColumns / 4, kShares)};
   return launch<add_partials>(shape, stream, jobs);
 }
 

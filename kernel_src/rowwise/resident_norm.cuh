@@ -77,7 +77,7 @@ __global__ __launch_bounds__(kMaxResidentThreads) void resident_norm(
   const auto index = grid.index(row);
   const Share<V> share(vectors, thread_row<uint32_t>() < grid.rows);
   const auto& at = share.at;
-  enter_grid();
+  pdl_launch_and_wait();
 
   Slice<T, V> input, residual, gain, offset;
   Slice<T, V> extra, more;  // the gate and its table; then the other two tables, or the weight

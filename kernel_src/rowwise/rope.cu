@@ -52,11 +52,11 @@ __global__ __launch_bounds__(kMaxResidentThreads) void resident_rope(
   const auto head = thread_head(p, grid);
   const auto input = [&](int h) -> const RopeInput& { return H == 1 ? head.input : h == 0 ? p.q : p.k; };
   const Row<kTableLanes> cos_row(p.cos, head.index), sin_row(p.sin, head.index);
-  const uint32_t vectors = static_cast<uint32_t>(p.head_size) / N;
+  const uint32_t vectors = static_cast<uint32_t>(p.head_dim) / N;
   const uint32_t half = (vectors + 1) / 2;
   const uint32_t at[2] = {threadIdx.x, threadIdx.x + half};
   const bool inside[2] = {head.exists && at[0] < half, head.exists && at[1] < vectors};
-  enter_grid();
+  pdl_launch_and_wait();
 
   Packed<T, N> x[H][2] = {}, weight[H][2];
   Packed<Table, kTableLanes> cos[2], sin[2];
@@ -98,7 +98,7 @@ __global__ __launch_bounds__(kMaxResidentThreads) void resident_rope(
   }
 }
 
-// Any head size, strides and table dtypes, a pair at a time.
+// Any head_dim, strides and table dtypes, a pair at a time.
 template <class T>
 __global__ __launch_bounds__(kMaxBlockThreads) void scalar_rope(
     const __grid_constant__ RopeParams p, const __grid_constant__ RowGrid<uint64_t> grid,
@@ -106,9 +106,9 @@ __global__ __launch_bounds__(kMaxBlockThreads) void scalar_rope(
   const auto head = thread_head(p, grid);
   const Row<1> x_row(head.input.x, head.index), weight_row(head.input.weight);
   const Row<1> cos_row(p.cos, head.index), sin_row(p.sin, head.index);
-  const OutputRow<T, 1> out_row(head.input.out, head.out_row, static_cast<uint64_t>(p.head_size));
-  const int64_t pairs = head.exists ? p.head_size / 2 : 0;
-  enter_grid();
+  const OutputRow<T, 1> out_row(head.input.out, head.out_row, static_cast<uint64_t>(p.head_dim));
+  const int64_t pairs = head.exists ? p.head_dim / 2 : 0;
+  pdl_launch_and_wait();
 
   float inverse_rms = 1.0f;
   if (p.normalized) {
@@ -151,9 +151,9 @@ Status dispatch_pairing(Pairing pairing, Body body) {
 Status rope(const RopeParams& p, Stream stream) {
   const Plan plan = plan_rope(p);
   const int heads_at_once = plan.path == Path::kResident ? heads_per_thread(p.pairing, p.normalized) : 1;
-  const Shape rows{{p.tokens, p.batch, (p.q.heads + p.k.heads) / heads_at_once}, p.head_size};
+  const Shape rows{{p.tokens, p.batch, (p.q.heads + p.k.heads) / heads_at_once}, p.head_dim};
   const LaunchShape shape = launch_shape(plan, rows.rows());
-  const float inverse_width = 1.0 / p.head_size;
+  const float inverse_width = 1.0 / p.head_dim;
 
   return dispatch_dtype(p.q.x.dtype, [&](auto element) {
     using T = decltype(element);

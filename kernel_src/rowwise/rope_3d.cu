@@ -51,7 +51,7 @@ __global__ __launch_bounds__(kBlockThreads) void grid_rope(const __grid_constant
 #pragma unroll
   for (int pair = 0; pair < N / 2; ++pair)
     frequencies[pair] = frequency_of<T, Index>(p, work, at * N + 2 * pair);
-  enter_grid();
+  pdl_launch_and_wait();
 
   Packed<T, N> x[kRows];
   Index tokens[kRows];
@@ -112,8 +112,8 @@ Status rope_3d(const Rope3dParams& p, Stream stream) {
   return dispatch_dtype(p.x.dtype, [&](auto element) {
     using T = decltype(element);
     constexpr int N = kVectorLanes<T>;
-    const bool vectorized = p.shape.width % N == 0 && is_vectorizable(p.x, N) && is_narrow(p.x) &&
-                            is_narrow(p.shape.width) && is_narrow(p.shape.rows() * p.shape.width / N);
+    const bool vectorized = p.shape.width % N == 0 && is_vectorizable(p.x, N) && fits_32_bits(p.x) &&
+                            fits_32_bits(p.shape.width) && fits_32_bits(p.shape.rows() * p.shape.width / N);
     return vectorized ? launch_grid_rope<T, N, uint32_t>(p, stream)
                       : launch_grid_rope<T, 2, uint64_t>(p, stream);
   });

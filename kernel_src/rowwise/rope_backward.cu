@@ -33,9 +33,9 @@ __global__ __launch_bounds__(kBlockThreads) void transposed_rope(
   const RopeInput& input = any_head < query_heads ? p.q : p.k;
   const uint32_t head = any_head < query_heads ? any_head : any_head - query_heads;
   const RowIndex<uint64_t> index{sample, token, head};
-  const uint32_t vectors = static_cast<uint64_t>(p.head_size) / N;
+  const uint32_t vectors = static_cast<uint64_t>(p.head_dim) / N;
   const uint32_t at[2] = {first, min(first + half.value, vectors - 1)};
-  enter_grid();
+  pdl_launch_and_wait();
 
   Floats<N> grad[2];
   Floats<kTableLanes> cos[2], sin[2];
@@ -65,7 +65,7 @@ __global__ __launch_bounds__(kBlockThreads) void transposed_rope(
 
 Status rope_backward(const RopeParams& p, Stream stream) {
   const RowGrid<uint32_t> grid(p.tokens, p.batch, p.q.heads + p.k.heads);
-  const int64_t half = ceil_div(p.head_size / vector_lanes(p.q.x.dtype), 2);
+  const int64_t half = ceil_div(p.head_dim / vector_lanes(p.q.x.dtype), 2);
   const LaunchShape shape{dim3(ceil_div(grid.rows * half, kBlockThreads)), dim3(kBlockThreads)};
 
   return dispatch_dtype(p.q.x.dtype, [&](auto element) {

@@ -4,7 +4,7 @@
 #include "device/integer.cuh"
 #include "device/vector.cuh"
 #include "host/launch.cuh"
-#include "ptx/grid_dependency.cuh"
+#include "ptx/pdl.cuh"
 #include "rowwise/api.h"
 #include "rowwise/plan.h"
 
@@ -109,9 +109,9 @@ inline LaunchShape launch_shape(const Plan& plan, int64_t rows) {
 }
 
 // Row kernels are too short for a later point to matter, so they let the next one in at once.
-__device__ __forceinline__ void enter_grid() {
-  ptx::release_next_grid();
-  ptx::wait_for_prior_grid();
+__device__ __forceinline__ void pdl_launch_and_wait() {
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
 }
 
 }  // namespace ltx::rowwise

@@ -63,9 +63,8 @@ template <int R, int V>
 __device__ __forceinline__ void write_quantized(const QuantizedRows& out, const uint32_t (&rows)[R],
                                                 const Share<V>& share, const Floats<kFp8Lanes> (&x)[R][V]) {
   float scales[R] = {}, squares[R] = {};  // squares of the scaled values, which cannot overflow
-  for_each<R>(
-      [&](int r) { for_each<V>([&](int v) { scales[r] = fmaxf(scales[r], largest_magnitude(x[r][v])); }); });
-  row_reduce<2, Larger>(scales);
+  for_each<R>([&](int r) { for_each<V>([&](int v) { scales[r] = fmaxf(scales[r], amax(x[r][v])); }); });
+  row_reduce<2, Max>(scales);
 
   for_each<R>([&](int r) {
     scales[r] = fp8_scale(scales[r]);

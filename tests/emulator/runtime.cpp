@@ -185,7 +185,7 @@ void run_cluster(unsigned first_block) {
       require(ran || run_background(), "threads wait for ever");
     }
   }
-  require(!run_background(), "a block left before its copies or products were done");
+  require(!run_background(), "a block left before its copies or MMAs were done");
   require(std::none_of(cluster, end, [](auto& block) { return block.tensor_memory.allocated; }),
           "tensor memory was not freed");
 }
@@ -281,7 +281,7 @@ void sync_block() {
   pause(State::kInBlock);
 }
 
-void sync_cluster() {
+void cluster_sync() {
   pause(State::kInCluster);
 }
 

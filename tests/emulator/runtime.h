@@ -43,7 +43,7 @@ int lane();
 int block_rank();
 TensorMemory& tensor_memory(int rank);
 void sync_block();
-void sync_cluster();
+void cluster_sync();
 // For what another warp or block has to bring about. If none does, the process ends.
 void wait_until(const std::function<bool()>& condition);
 // Addresses of dynamic shared memory, in any block of the cluster. A bad one ends the process.

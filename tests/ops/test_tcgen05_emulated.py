@@ -12,13 +12,13 @@ from tests.emulator import Emulated
 from tests.ops.attention_oracle import check, make_inputs
 from tests.ops.linear_forms import BY_NAME, FORMS
 
-BINDINGS = ("attention", "gemm", "product", "quantize", "row_layout")
+BINDINGS = ("attention", "gemm", "gemm_call", "quantize", "row_layout")
 KERNELS = (
     *("attention/forward.cpp", "attention/plan.cpp", "attention/sm100.cu"),
     *("gemm/linear.cpp", "gemm/plan.cpp", "gemm/sm100.cu"),
     *("rowwise/plan.cpp", "rowwise/norm.cu"),
 )
-# It has no other attention or product, so a call that is planned to one raises.
+# It has no other attention or GEMM, so a call that is planned to one raises.
 SM100 = Emulated(
     ["attention", "linear", "linear_qkv", "linear_kv", "linear_glu"],
     [
@@ -38,23 +38,23 @@ ORDERS = {
 
 @pytest.fixture
 def emulated(k, request):
-    """With two multiprocessors, so that a block has several tiles and its rings go round."""
+    """With two multiprocessors, so that a block has several tiles and its pipelines wrap around."""
     with SM100.running(k, arch=100, multiprocessors=2, **ORDERS[getattr(request, "param", "late")]):
         yield k
 
 
 each_order = pytest.mark.parametrize("emulated", ORDERS, indirect=True)
-each_size = pytest.mark.parametrize("size", [64, 128])
+each_head_dim = pytest.mark.parametrize("head_dim", [64, 128])
 
 
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
-def test_each_form_of_the_product(emulated, form):
+def test_each_form_of_gemm(emulated, form):
     form.check(emulated, form.inputs((1, 75, 328, 72), BF16, "cpu"))
 
 
 @each_order
 @pytest.mark.parametrize("name", ["gate-token-table", "swiglu"])
-def test_products_of_many_tiles(emulated, name):
+def test_gemms_of_many_tiles(emulated, name):
     BY_NAME[name].check(emulated, BY_NAME[name].inputs((1, 523, 264, 136), FP16, "cpu"))
 
 
@@ -71,31 +71,31 @@ def test_pairs_of_blocks_share_the_tiles(k):
 
 
 @each_order
-@each_size
-def test_attention_of_many_tiles(emulated, size):
-    q, key, value = make_inputs(1, 330, 600, 2, 1, size, FP16, "cpu")
+@each_head_dim
+def test_attention_of_many_tiles(emulated, head_dim):
+    q, key, value = make_inputs(1, 330, 600, 2, 1, head_dim, FP16, "cpu")
     check(emulated, q, key, value, window=290, mask=torch.randn(1, 2, 1, 600))
 
 
-@pytest.mark.parametrize(("size", "queries", "keys"), [(8, 40, 1), (40, 129, 128), (72, 257, 130)])
+@pytest.mark.parametrize(("head_dim", "queries", "keys"), [(8, 40, 1), (40, 129, 128), (72, 257, 130)])
 @pytest.mark.parametrize("causal", [False, True])
-def test_odd_sizes(emulated, size, queries, keys, causal):
-    check(emulated, *make_inputs(2, queries, keys, 2, 2, size, BF16, "cpu"), causal=causal)
+def test_odd_sizes(emulated, head_dim, queries, keys, causal):
+    check(emulated, *make_inputs(2, queries, keys, 2, 2, head_dim, BF16, "cpu"), causal=causal)
 
 
-@each_size
+@each_head_dim
 @pytest.mark.parametrize("slope", [-0.5, -0.05, 0.5])
-def test_scores_that_climb_or_fall_from_tile_to_tile(emulated, size, slope):
-    q, key, value = make_inputs(1, 140, 500, 1, 1, size, FP16, "cpu")
-    q[:, ::2, :, 0] = math.sqrt(size)
+def test_scores_that_climb_or_fall_from_tile_to_tile(emulated, head_dim, slope):
+    q, key, value = make_inputs(1, 140, 500, 1, 1, head_dim, FP16, "cpu")
+    q[:, ::2, :, 0] = math.sqrt(head_dim)
     key[..., 0] = slope * torch.arange(500)[:, None]
     check(emulated, q, key, value)
 
 
-@each_size
+@each_head_dim
 @pytest.mark.parametrize("causal", [False, True])
-def test_a_cache_may_hold_nan_past_its_length(emulated, size, causal):
-    q, key, value = make_inputs(4, 140, 260, 1, 1, size, BF16, "cpu")
+def test_a_kv_cache_may_hold_nan_past_its_length(emulated, head_dim, causal):
+    q, key, value = make_inputs(4, 140, 260, 1, 1, head_dim, BF16, "cpu")
     lengths = torch.tensor([0, 128, 201, 300], dtype=torch.int32)
     stale = torch.arange(260) >= lengths[:, None]
     key[stale], value[stale] = math.nan, math.nan

@@ -17,7 +17,7 @@ LAUNCHER = 'Status launch_{0}(const {1}&, const Plan&, const DeviceFacts&, Strea
 
 
 @pytest.mark.parametrize(
-    ("family", "entry", "params"), [("gemm", "linear", "StepParams"), ("attention", "forward", "Params")]
+    ("family", "entry", "params"), [("gemm", "linear", "DecodeParams"), ("attention", "forward", "Params")]
 )
 @pytest.mark.parametrize(("linked", "taken"), [(["sm80", "sm100"], "sm100"), (["sm80"], "sm80")])
 def test_a_build_without_tcgen05_takes_the_mma_kernel(tmp_path, family, entry, params, linked, taken):

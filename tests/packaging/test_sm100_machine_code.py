@@ -12,7 +12,7 @@ import pytest
 from tests.packaging.commands import run, skip_outside_ci
 from tools.local import use_local_build
 
-PRODUCT = {
+GEMM = {
     *("UTCHMMA.2CTA", "UTCBAR.2CTA.MULTICAST", "LDTM.16dp256bit.x2"),
     *("UTMALDG.4D.2CTA", "UTMALDG.4D", "UTMASTG.4D"),
 }
@@ -59,12 +59,12 @@ def opcodes(instructions):
     return {each.split()[0] for each in instructions}
 
 
-def test_the_product_runs_on_pairs_of_blocks(kernels):
+def test_gemm_runs_on_pairs_of_blocks(kernels):
     for _, instructions in named(kernels, "tcgen05_linear", 2):
-        assert opcodes(instructions) >= PRODUCT
+        assert opcodes(instructions) >= GEMM
 
 
-def test_attention_takes_queries_from_shared_memory_and_weights_from_tensor_memory(kernels):
+def test_attention_takes_q_from_shared_memory_and_p_from_tensor_memory(kernels):
     for _, instructions in named(kernels, "tcgen05_attention", 4):
         assert opcodes(instructions) >= ATTENTION
         assert set(re.findall(r"^UTCHMMA (\w+)\[", "\n".join(instructions), re.MULTILINE)) == {

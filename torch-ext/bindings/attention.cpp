@@ -10,7 +10,7 @@ namespace {
 
 using torch::headeronly::ScalarType;
 
-constexpr int64_t kMaxCount = 1 << 30;  // leaves the kernels' 32-bit sums room
+constexpr int64_t kMaxCount = 1 << 30;  // leaves headroom in the kernels' 32-bit indices
 
 // `tensor` itself if the kernels can read it in place, and otherwise a contiguous copy.
 Tensor describe_heads(const DeviceScope& device, const char* name, const Tensor& tensor, const Sizes& sizes,
@@ -36,7 +36,7 @@ attention::Mask describe_mask(const DeviceScope& device, const Tensor& tensor, c
   if (!mask.boolean) mask.dtype = dtype_of("mask", tensor);
   const Sizes strides = broadcast_strides("mask", tensor, sizes);
   const int64_t bytes = mask.boolean ? 1 : size_of(mask.dtype);
-  mask.sample_stride = strides[0] * bytes;
+  mask.batch_stride = strides[0] * bytes;
   mask.head_stride = strides[1] * bytes;
   mask.query_stride = strides[2] * bytes;
   mask.key_stride = strides[3] * bytes;
@@ -52,10 +52,10 @@ class Call {
     const Sizes sizes = sizes_of(q);
     require(sizes.size() == 4, "q", "must be [B, S, H, D]");
     require(k.dim() == 4, "k", "must be [B, S, H, D]");
-    const int64_t batch = sizes[0], queries = sizes[1], heads = sizes[2], head_size = sizes[3];
+    const int64_t batch = sizes[0], queries = sizes[1], heads = sizes[2], head_dim = sizes[3];
     const int64_t keys = k.size(1), kv_heads = k.size(2);
-    require(head_size > 0 && head_size % 8 == 0 && head_size <= attention::kMaxHeadSize, "q",
-            "must have a head size that is a multiple of 8, up to 256");
+    require(head_dim > 0 && head_dim % 8 == 0 && head_dim <= attention::kMaxHeadDim, "q",
+            "must have a head_dim that is a multiple of 8, up to 256");
     require(batch * queries * heads <= kMaxCount, "q",
             "must have at most 2^30 heads over all samples and tokens");
     require(keys <= kMaxCount, "k", "must have at most 2^30 tokens");
@@ -64,15 +64,15 @@ class Call {
     require(kv_heads > 0 && heads % kv_heads == 0, "k", "must have a number of heads that divides q's");
 
     p_.batch = batch;
-    p_.queries = queries;
-    p_.keys = keys;
+    p_.seqlen_q = queries;
+    p_.seqlen_k = keys;
     p_.heads = heads;
     p_.kv_heads = kv_heads;
-    p_.head_size = head_size;
+    p_.head_dim = head_dim;
     p_.dtype = dtype_of("q", q);
     p_.scale = static_cast<float>(scale);
     p_.window = window > 0 ? std::min(window, keys) : causal ? keys : 0;
-    const Sizes kv_sizes{batch, keys, kv_heads, head_size};
+    const Sizes kv_sizes{batch, keys, kv_heads, head_dim};
     in_use_ = {describe_heads(device_, "q", q, sizes, p_.dtype, &p_.q),
                describe_heads(device_, "k", k, kv_sizes, p_.dtype, &p_.k),
                describe_heads(device_, "v", v, kv_sizes, p_.dtype, &p_.v)};

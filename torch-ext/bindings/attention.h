@@ -19,7 +19,7 @@ std::tuple<Tensor, Tensor> attention_fp8(const Tensor& q, const Tensor& k, const
 
 // For tests with no GPU; it is in both variants. Returns (kernel, shared bytes, splits).
 std::tuple<int64_t, int64_t, int64_t> attention_plan(int64_t batch, int64_t queries, int64_t keys,
-                                                     int64_t heads, int64_t kv_heads, int64_t head_size,
+                                                     int64_t heads, int64_t kv_heads, int64_t head_dim,
                                                      int64_t dtype, int64_t arch, int64_t multiprocessors);
 
 }  // namespace ltx::bindings

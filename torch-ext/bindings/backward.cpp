@@ -14,7 +14,7 @@ namespace {
 using rowwise::Activation;
 using rowwise::Operand;
 using rowwise::Pairing;
-using rowwise::Term;
+using rowwise::ParamGrad;
 
 // A call's inputs, as the kernels read them: in aligned vectors. What lies otherwise is copied, such as the
 // expanded gradient of a `sum()`. It must outlive the launch.
@@ -32,7 +32,7 @@ class Inputs {
         lanes(vector_lanes(dtype)) {
     require(!sizes.empty() && first.numel() > 0 && sizes.back() % lanes == 0, name,
             "must have rows of whole 16-byte vectors");
-    require(rowwise::is_narrow(first.numel() / lanes), name, "has too many elements");
+    require(rowwise::fits_32_bits(first.numel() / lanes), name, "has too many elements");
   }
 
   // With the first input's dtype and width.
@@ -80,7 +80,7 @@ struct NormArguments {
 struct Parameter {
   const char* name;
   const OptionalTensor& tensor;
-  Term term;
+  ParamGrad param;
   void* rowwise::NormBackwardParams::* per_row =
       nullptr;  // where the kernel can write a gradient with no sum
 };
@@ -111,14 +111,14 @@ NormGradients run_norm(const char* op, const NormArguments& a, std::initializer_
   NormGradients out;
   if (a.grad) p.grad_residual = out.residual.emplace(allocate(first, in.sizes)).mutable_data_ptr();
   if (a.gate) p.grad_update = out.update.emplace(allocate(first, in.sizes)).mutable_data_ptr();
-  rowwise::Sums sums;
+  rowwise::Reductions reductions;
   for (const Parameter& each : parameters) {
     if ((wanted >> out.parameters.size() & 1) == 0) {
       out.parameters.push_back(allocate(first, {0}));
       continue;
     }
     require(each.tensor.has_value(), each.name, "must be given if its gradient is wanted");
-    require(each.term != rowwise::kGate || a.update, "update", "must be given for the gate's gradient");
+    require(each.param != rowwise::kGate || a.update, "update", "must be given for the gate's gradient");
     const int64_t groups = groups_of(each.name, *each.tensor, in.sizes);
     const Dtype dtype = dtype_of(each.name, *each.tensor);
     void* data =
@@ -126,14 +126,14 @@ NormGradients run_norm(const char* op, const NormArguments& a, std::initializer_
     if (each.per_row != nullptr && groups == p.shape.rows()) {
       p.*each.per_row = data;
     } else {
-      sums.items[sums.count++] = {each.term, groups, data, dtype};
+      reductions.items[reductions.count++] = {each.param, groups, data, dtype};
     }
   }
 
-  const rowwise::NormBackwardPlan plan = rowwise::plan_norm_backward(p, sums, in.device.facts(0));
+  const rowwise::NormBackwardPlan plan = rowwise::plan_norm_backward(p, reductions, in.device.facts(0));
   check(op, plan.status);
   Tensor workspace = allocate(first, {plan.workspace_floats}, Dtype::kFloat32);
-  check(op, rowwise::norm_backward(p, sums, plan, floats_of(workspace), in.device.stream()));
+  check(op, rowwise::norm_backward(p, reductions, plan, floats_of(workspace), in.device.stream()));
   return out;
 }
 
@@ -173,11 +173,11 @@ std::pair<Tensor, OptionalTensor> run_rope(const char* op, const char* name, con
   rowwise::RopeParams p;
   p.batch = in.sizes[0];
   p.tokens = in.sizes[1];
-  p.head_size = in.sizes[3];
+  p.head_dim = in.sizes[3];
   const auto bind = [&](const char* argument, const Tensor& grad, rowwise::RopeInput& input) {
     require(grad.dim() == 4, argument, "must be [B, S, H, D]");
     input.heads = grad.size(2);
-    const Sizes sizes{p.batch, p.tokens, input.heads, p.head_size};
+    const Sizes sizes{p.batch, p.tokens, input.heads, p.head_dim};
     describe(in.device, sizes, in.alike(argument, grad, &input.x));
     Tensor out = allocate(grad, sizes);
     input.out = out.mutable_data_ptr();
@@ -185,14 +185,13 @@ std::pair<Tensor, OptionalTensor> run_rope(const char* op, const char* name, con
   };
   std::pair<Tensor, OptionalTensor> out{bind(name, grad_q, p.q), std::nullopt};
   if (grad_k) out.second = bind("grad_k", *grad_k, p.k);
-  require(rowwise::is_narrow(p.batch * p.tokens * (p.q.heads + p.k.heads) * (p.head_size / in.lanes)), name,
+  require(rowwise::fits_32_bits(p.batch * p.tokens * (p.q.heads + p.k.heads) * (p.head_dim / in.lanes)), name,
           "has too many elements");
 
-  const bool compact = interleaved && cos.dim() > 0 && cos.size(cos.dim() - 1) == p.head_size / 2;
+  const bool compact = interleaved && cos.dim() > 0 && cos.size(cos.dim() - 1) == p.head_dim / 2;
   p.pairing = compact ? Pairing::kAdjacentCompact : interleaved ? Pairing::kAdjacent : Pairing::kHalves;
   const int share = compact ? 2 : 1;
-  const Sizes table{p.batch, p.tokens, !grad_k || p.k.heads == p.q.heads ? p.q.heads : 1,
-                    p.head_size / share};
+  const Sizes table{p.batch, p.tokens, !grad_k || p.k.heads == p.q.heads ? p.q.heads : 1, p.head_dim / share};
   describe(in.device, table, in.of_width("cos", cos, &p.cos, table[3], in.lanes / share));
   describe(in.device, table, in.of_width("sin", sin, &p.sin, table[3], in.lanes / share));
   require(p.cos.dtype == in.dtype || p.cos.dtype == Dtype::kFloat32, "cos",

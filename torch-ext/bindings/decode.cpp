@@ -1,46 +1,47 @@
 #include "bindings/decode.h"
 
 #include "attention/api.h"
-#include "bindings/product.h"
+#include "bindings/gemm_call.h"
 
 namespace ltx::bindings {
 namespace {
 
-class Step : public Product {
+class DecodeStep : public GemmCall {
  public:
-  Step(const Tensor& x, const Tensor& norm_weight, double eps, int64_t activation) : Product(x, activation) {
+  DecodeStep(const Tensor& x, const Tensor& norm_weight, double eps, int64_t activation)
+      : GemmCall(x, activation) {
     require(has_tensor_cores(device_.facts(0), p_.dtype), "x",
             "must be float16, or bfloat16 on sm_80 and later");
-    require(p_.tokens >= 1 && p_.tokens <= gemm::kMaxGemvTokens, "x", "must have 1 to 16 rows");
-    require(p_.depth > 0 && p_.depth % 8 == 0, "x", "must end in a multiple of 8");
-    p_.norm = norm_of("norm_weight", norm_weight, p_.depth, eps);
+    require(p_.m >= 1 && p_.m <= gemm::kMaxGemvM, "x", "must have 1 to 16 rows");
+    require(p_.k > 0 && p_.k % 8 == 0, "x", "must end in a multiple of 8");
+    p_.norm = norm_of("norm_weight", norm_weight, p_.k, eps);
   }
 
   // Before anything else that concerns heads.
   void append_to(const Tensor& keys, const Tensor& values, const Tensor& lengths) {
     require(x_.dim() == 2, "x", "must be [B, D]");
-    require(keys.dim() == 4 && keys.size(0) == p_.tokens && keys.size(1) <= INT32_MAX && keys.size(2) > 0,
-            "keys", "must be [B, capacity, heads, head_size]");
+    require(keys.dim() == 4 && keys.size(0) == p_.m && keys.size(1) <= INT32_MAX && keys.size(2) > 0, "keys",
+            "must be [B, capacity, heads, head_dim]");
     require(sizes_of(values) == sizes_of(keys), "values", "must have the shape of keys");
-    const int64_t head_size = keys.size(3);
-    require(head_size > 0 && head_size % 16 == 0 && head_size <= attention::kMaxHeadSize, "keys",
-            "must have a head size that is a multiple of 16, up to 256");
-    gemm::Append& append = p_.append;
-    append.head_size = head_size;
+    const int64_t head_dim = keys.size(3);
+    require(head_dim > 0 && head_dim % 16 == 0 && head_dim <= attention::kMaxHeadDim, "keys",
+            "must have a head_dim that is a multiple of 16, up to 256");
+    gemm::KVAppend& append = p_.append;
+    append.head_dim = head_dim;
     append.capacity = keys.size(1);
     append.keys = cache_of("keys", keys);
     append.values = cache_of("values", values);
-    append.lengths = lengths_of(device_, lengths, p_.tokens);
+    append.lengths = lengths_of(device_, lengths, p_.m);
     append.lengths_stride = lengths.stride(0);
-    cache_features_ = keys.size(2) * head_size;
+    kv_width_ = keys.size(2) * head_dim;
   }
 
   void norm_heads(const OptionalTensor& q_weight, const OptionalTensor& k_weight, double eps) {
     require(q_weight || !k_weight, "q_norm_weight", "must be given with k_norm_weight");
     require(k_weight || !q_weight, "k_norm_weight", "must be given with q_norm_weight");
     if (!q_weight) return;
-    p_.append.norms[0] = norm_of("q_norm_weight", *q_weight, p_.append.head_size, eps);
-    p_.append.norms[1] = norm_of("k_norm_weight", *k_weight, p_.append.head_size, eps);
+    p_.append.norms[0] = norm_of("q_norm_weight", *q_weight, p_.append.head_dim, eps);
+    p_.append.norms[1] = norm_of("k_norm_weight", *k_weight, p_.append.head_dim, eps);
   }
 
   void rotate(const Tensor& cos, const Tensor& sin) {
@@ -50,14 +51,13 @@ class Step : public Product {
 
   // Returns q.
   Tensor project_heads(const Layer& q, const Layer& k, const Layer& v) {
-    const int64_t head_size = p_.append.head_size;
+    const int64_t head_dim = p_.append.head_dim;
     gemm::Projection& queries = add(q);
-    require(queries.features > 0 && queries.features % head_size == 0, q.weight_name,
-            "must have whole heads");
-    Tensor out = allocate(x_, {p_.tokens, 1, queries.features / head_size, head_size});
+    require(queries.n > 0 && queries.n % head_dim == 0, q.weight_name, "must have whole heads");
+    Tensor out = allocate(x_, {p_.m, 1, queries.n / head_dim, head_dim});
     queries.out = out.mutable_data_ptr();
     for (const Layer* layer : {&k, &v}) {
-      gemm::Projection& projection = add(*layer, cache_features_);
+      gemm::Projection& projection = add(*layer, kv_width_);
       if (p_.append.norms[0].weight)
         projection.out = before_norms_.emplace_back(allocate(x_, sizes_)).mutable_data_ptr();
     }
@@ -71,21 +71,21 @@ class Step : public Product {
   }
 
   gemm::Matrix table_of(const char* name, const Tensor& table) const {
-    require(table.dim() == 2 && (table.size(0) == 1 || table.size(0) == p_.tokens) &&
-                table.size(1) == p_.append.head_size,
-            name, "must be [B or 1, head_size]");
+    require(table.dim() == 2 && (table.size(0) == 1 || table.size(0) == p_.m) &&
+                table.size(1) == p_.append.head_dim,
+            name, "must be [B or 1, head_dim]");
     require_like_output(name, table);
     require(table.stride(1) == 1, name, "must have contiguous rows");
     return {table.const_data_ptr(), table.size(0) == 1 ? 0 : table.stride(0)};
   }
 
-  gemm::Cache cache_of(const char* name, const Tensor& cache) const {
+  gemm::KVCache cache_of(const char* name, const Tensor& cache) const {
     require_like_output(name, cache);
     require(cache.stride(3) == 1, name, "must have contiguous heads");
     return {cache.mutable_data_ptr(), cache.stride(0), cache.stride(1), cache.stride(2)};
   }
 
-  int64_t cache_features_ = 0;
+  int64_t kv_width_ = 0;
   std::vector<Tensor> before_norms_;
 };
 
@@ -94,7 +94,7 @@ class Step : public Product {
 Tensor norm_linear_glu(const Tensor& x, const Tensor& norm_weight, double eps, const Tensor& gate_weight,
                        const OptionalTensor& gate_bias, const Tensor& up_weight,
                        const OptionalTensor& up_bias, int64_t activation) {
-  Step step(x, norm_weight, eps, activation);
+  DecodeStep step(x, norm_weight, eps, activation);
   Tensor out = step.project({"gate_weight", gate_weight, "gate_bias", gate_bias});
   step.multiply_by({"up_weight", up_weight, "up_bias", up_bias});
   step.run(0);
@@ -107,7 +107,7 @@ Tensor norm_qkv_append(const Tensor& x, const Tensor& norm_weight, double eps, c
                        const OptionalTensor& q_norm_weight, const OptionalTensor& k_norm_weight,
                        double head_eps, const Tensor& cos, const Tensor& sin, const Tensor& keys,
                        const Tensor& values, const Tensor& kv_lengths) {
-  Step step(x, norm_weight, eps, 0);
+  DecodeStep step(x, norm_weight, eps, 0);
   step.append_to(keys, values, kv_lengths);
   step.norm_heads(q_norm_weight, k_norm_weight, head_eps);
   step.rotate(cos, sin);

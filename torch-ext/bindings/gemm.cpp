@@ -1,16 +1,16 @@
 #include "bindings/gemm.h"
 
-#include "bindings/product.h"
+#include "bindings/gemm_call.h"
 
 namespace ltx::bindings {
 
 Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, int64_t activation,
               const OptionalTensor& gate, const OptionalTensor& gate_table, const OptionalTensor& residual,
               int64_t arch) {
-  Product product(x, activation);
-  Tensor out = product.project({"weight", weight, "bias", bias});
-  product.gate_and_add(gate, gate_table, residual);
-  product.run(arch);
+  GemmCall call(x, activation);
+  Tensor out = call.project({"weight", weight, "bias", bias});
+  call.gate_and_add(gate, gate_table, residual);
+  call.run(arch);
   return out;
 }
 
@@ -18,29 +18,29 @@ std::tuple<Tensor, Tensor, Tensor> linear_qkv(const Tensor& x, const Tensor& q_w
                                               const OptionalTensor& q_bias, const Tensor& k_weight,
                                               const OptionalTensor& k_bias, const Tensor& v_weight,
                                               const OptionalTensor& v_bias, int64_t arch) {
-  Product product(x, 0);
-  Tensor q = product.project({"q_weight", q_weight, "q_bias", q_bias});
-  Tensor k = product.project({"k_weight", k_weight, "k_bias", k_bias});
-  Tensor v = product.project({"v_weight", v_weight, "v_bias", v_bias});
-  product.run(arch);
+  GemmCall call(x, 0);
+  Tensor q = call.project({"q_weight", q_weight, "q_bias", q_bias});
+  Tensor k = call.project({"k_weight", k_weight, "k_bias", k_bias});
+  Tensor v = call.project({"v_weight", v_weight, "v_bias", v_bias});
+  call.run(arch);
   return {q, k, v};
 }
 
 std::tuple<Tensor, Tensor> linear_kv(const Tensor& x, const Tensor& k_weight, const OptionalTensor& k_bias,
                                      const Tensor& v_weight, const OptionalTensor& v_bias, int64_t arch) {
-  Product product(x, 0);
-  Tensor k = product.project({"k_weight", k_weight, "k_bias", k_bias});
-  Tensor v = product.project({"v_weight", v_weight, "v_bias", v_bias});
-  product.run(arch);
+  GemmCall call(x, 0);
+  Tensor k = call.project({"k_weight", k_weight, "k_bias", k_bias});
+  Tensor v = call.project({"v_weight", v_weight, "v_bias", v_bias});
+  call.run(arch);
   return {k, v};
 }
 
 Tensor linear_glu(const Tensor& x, const Tensor& gate_weight, const OptionalTensor& gate_bias,
                   const Tensor& up_weight, const OptionalTensor& up_bias, int64_t activation, int64_t arch) {
-  Product product(x, activation);
-  Tensor out = product.project({"gate_weight", gate_weight, "gate_bias", gate_bias});
-  product.multiply_by({"up_weight", up_weight, "up_bias", up_bias});
-  product.run(arch);
+  GemmCall call(x, activation);
+  Tensor out = call.project({"gate_weight", gate_weight, "gate_bias", gate_bias});
+  call.multiply_by({"up_weight", up_weight, "up_bias", up_bias});
+  call.run(arch);
   return out;
 }
 

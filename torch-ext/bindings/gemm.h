@@ -23,7 +23,7 @@ Tensor linear_glu(const Tensor& x, const Tensor& gate_weight, const OptionalTens
                   const Tensor& up_weight, const OptionalTensor& up_bias, int64_t activation, int64_t arch);
 
 // For tests with no GPU; it is in both variants. Returns (kernel, shared bytes, tokens in a unit).
-std::tuple<int64_t, int64_t, int64_t> linear_plan(int64_t tokens, int64_t features, int64_t depth,
-                                                  int64_t dtype, int64_t arch, int64_t multiprocessors);
+std::tuple<int64_t, int64_t, int64_t> linear_plan(int64_t m, int64_t n, int64_t k, int64_t dtype,
+                                                  int64_t arch, int64_t multiprocessors);
 
 }  // namespace ltx::bindings

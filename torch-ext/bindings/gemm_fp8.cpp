@@ -1,12 +1,12 @@
 #include "bindings/gemm_fp8.h"
 
-#include "bindings/product.h"
+#include "bindings/gemm_call.h"
 #include "bindings/quantize.h"
 
 namespace ltx::bindings {
 namespace {
 
-// A factor of a product, in e4m3.
+// An operand of a GEMM, in e4m3.
 struct Rows {
   Tensor values, scales;
   OptionalTensor norms;
@@ -28,18 +28,18 @@ struct Fp8Layer {
   operator Layer() const { return {weight_name, weight.values, bias_name, bias}; }
 };
 
-class Fp8Product : Product {
+class Fp8GemmCall : GemmCall {
  public:
   // x must outlive it.
-  Fp8Product(const Rows& x, int64_t activation, bool float16)
-      : Product(x.values, activation, float16 ? Dtype::kFloat16 : Dtype::kBFloat16) {
-    scaled_.x_scales = checked_floats("x_scales", x.scales, p_.tokens);
+  Fp8GemmCall(const Rows& x, int64_t activation, bool float16)
+      : GemmCall(x.values, activation, float16 ? Dtype::kFloat16 : Dtype::kBFloat16) {
+    scaled_.x_scales = checked_floats("x_scales", x.scales, p_.m);
   }
 
-  using Product::gate_and_add;
+  using GemmCall::gate_and_add;
 
   Tensor project(const Fp8Layer& layer) {
-    Tensor out = Product::project(layer);
+    Tensor out = GemmCall::project(layer);
     add_scales(layer);
     return out;
   }
@@ -48,20 +48,19 @@ class Fp8Product : Product {
   std::tuple<Tensor, Tensor> project_to_fp8(const Fp8Layer& layer, const OptionalTensor& x_norms) {
     gemm::Projection& projection = add(layer);
     add_scales(layer);
-    require(projection.features > 0 && projection.features % 16 == 0, layer.weight_name,
-            "must have a multiple of 16 rows");
+    require(projection.n > 0 && projection.n % 16 == 0, layer.weight_name, "must have a multiple of 16 rows");
     Tensor out = allocate_fp8(x_, sizes_);
     Tensor out_scales = allocate(x_, Sizes(sizes_.begin(), sizes_.end() - 1), Dtype::kFloat32);
     projection.out = out.mutable_data_ptr();
     scaled_.out_scales = floats_of(out_scales);
-    scaled_.x_norms = checked_floats("x_norms", x_norms, p_.tokens);
-    scaled_.weight_norms = checked_floats("weight_norms", layer.weight.norms, projection.features);
-    scaled_.reach = floats_of(held_.emplace_back(allocate(x_, {2}, Dtype::kFloat32)));
+    scaled_.x_norms = checked_floats("x_norms", x_norms, p_.m);
+    scaled_.weight_norms = checked_floats("weight_norms", layer.weight.norms, projection.n);
+    scaled_.bounds = floats_of(held_.emplace_back(allocate(x_, {2}, Dtype::kFloat32)));
     return {out, out_scales};
   }
 
   void multiply_by(const Fp8Layer& layer) {
-    Product::multiply_by(layer);
+    GemmCall::multiply_by(layer);
     add_scales(layer);
   }
 
@@ -101,10 +100,10 @@ Tensor linear_fp8(const Tensor& x, const OptionalTensor& x_scales, const Tensor&
                   const OptionalTensor& gate, const OptionalTensor& gate_table,
                   const OptionalTensor& residual, bool float16) {
   const Rows rows = Rows::of(x, x_scales);
-  Fp8Product product(rows, activation, float16);
-  Tensor out = product.project({"weight", Rows::of(weight, weight_scales), "bias", bias});
-  product.gate_and_add(gate, gate_table, residual);
-  product.run();
+  Fp8GemmCall call(rows, activation, float16);
+  Tensor out = call.project({"weight", Rows::of(weight, weight_scales), "bias", bias});
+  call.gate_and_add(gate, gate_table, residual);
+  call.run();
   return out;
 }
 
@@ -116,11 +115,11 @@ std::tuple<Tensor, Tensor, Tensor> linear_qkv_fp8(const Tensor& x, const Optiona
                                                   const OptionalTensor& v_scales,
                                                   const OptionalTensor& v_bias, bool float16) {
   const Rows rows = Rows::of(x, x_scales);
-  Fp8Product product(rows, 0, float16);
-  Tensor q = product.project({"q_weight", Rows::of(q_weight, q_scales), "q_bias", q_bias});
-  Tensor k = product.project({"k_weight", Rows::of(k_weight, k_scales), "k_bias", k_bias});
-  Tensor v = product.project({"v_weight", Rows::of(v_weight, v_scales), "v_bias", v_bias});
-  product.run();
+  Fp8GemmCall call(rows, 0, float16);
+  Tensor q = call.project({"q_weight", Rows::of(q_weight, q_scales), "q_bias", q_bias});
+  Tensor k = call.project({"k_weight", Rows::of(k_weight, k_scales), "k_bias", k_bias});
+  Tensor v = call.project({"v_weight", Rows::of(v_weight, v_scales), "v_bias", v_bias});
+  call.run();
   return {q, k, v};
 }
 
@@ -129,10 +128,10 @@ Tensor linear_glu_fp8(const Tensor& x, const OptionalTensor& x_scales, const Ten
                       const Tensor& up_weight, const OptionalTensor& up_scales, const OptionalTensor& up_bias,
                       int64_t activation, bool float16) {
   const Rows rows = Rows::of(x, x_scales);
-  Fp8Product product(rows, activation, float16);
-  Tensor out = product.project({"gate_weight", Rows::of(gate_weight, gate_scales), "gate_bias", gate_bias});
-  product.multiply_by({"up_weight", Rows::of(up_weight, up_scales), "up_bias", up_bias});
-  product.run();
+  Fp8GemmCall call(rows, activation, float16);
+  Tensor out = call.project({"gate_weight", Rows::of(gate_weight, gate_scales), "gate_bias", gate_bias});
+  call.multiply_by({"up_weight", Rows::of(up_weight, up_scales), "up_bias", up_bias});
+  call.run();
   return out;
 }
 
@@ -142,10 +141,10 @@ std::tuple<Tensor, Tensor> linear_to_fp8(const Tensor& x, const OptionalTensor& 
                                          const OptionalTensor& weight_norms, const OptionalTensor& bias,
                                          int64_t activation, bool float16) {
   const Rows rows = Rows::of(x, x_scales, x_norms);
-  Fp8Product product(rows, activation, float16);
-  auto out = product.project_to_fp8({"weight", Rows::of(weight, weight_scales, weight_norms), "bias", bias},
-                                    rows.norms);
-  product.run();
+  Fp8GemmCall call(rows, activation, float16);
+  auto out = call.project_to_fp8({"weight", Rows::of(weight, weight_scales, weight_norms), "bias", bias},
+                                 rows.norms);
+  call.run();
   return out;
 }
 

@@ -55,7 +55,7 @@ Tensor run_activation(const char* op, const char* name, const Tensor& x, const O
   return out;
 }
 
-Sizes head_sizes(const char* argument, const Tensor& x) {
+Sizes bshd_sizes(const char* argument, const Tensor& x) {
   const Sizes sizes = sizes_of(x);
   require(sizes.size() == 4 && sizes[3] % 2 == 0, argument, "must be [B, S, H, D] with an even D");
   return sizes;
@@ -70,21 +70,21 @@ std::pair<Tensor, OptionalTensor> run_rope(const char* op, const char* name, con
                                            const RopeInputs& in, const Tensor& cos, const Tensor& sin,
                                            bool interleaved) {
   const DeviceScope device(name, q);
-  const Sizes sizes = head_sizes(name, q);
+  const Sizes sizes = bshd_sizes(name, q);
   Sizes table_sizes = sizes;
 
   rowwise::RopeParams p;
   p.batch = sizes[0];
   p.tokens = sizes[1];
-  p.head_size = sizes[3];
+  p.head_dim = sizes[3];
   p.normalized = in.eps.has_value();
   p.eps = static_cast<float>(in.eps.value_or(0.0));
   const auto bind = [&](const char* argument, const Tensor& x, const OptionalTensor& weight,
                         rowwise::RopeInput& input) {
-    input.heads = head_sizes(argument, x)[2];
-    const Sizes own_sizes{p.batch, p.tokens, input.heads, p.head_size};
+    input.heads = bshd_sizes(argument, x)[2];
+    const Sizes own_sizes{p.batch, p.tokens, input.heads, p.head_dim};
     describe(device, own_sizes, {argument, x, &input.x});
-    describe(device, {p.head_size}, {"weight", weight, &input.weight});
+    describe(device, {p.head_dim}, {"weight", weight, &input.weight});
     Tensor out = allocate(x, own_sizes);
     input.out = out.mutable_data_ptr();
     return out;
@@ -99,7 +99,7 @@ std::pair<Tensor, OptionalTensor> run_rope(const char* op, const char* name, con
   if (q.numel() == 0 && (!k_out || k_out->numel() == 0)) return {q_out, k_out};
 
   p.pairing = interleaved ? Pairing::kAdjacent : Pairing::kHalves;
-  if (interleaved && cos.dim() > 0 && cos.size(cos.dim() - 1) == p.head_size / 2) {
+  if (interleaved && cos.dim() > 0 && cos.size(cos.dim() - 1) == p.head_dim / 2) {
     p.pairing = Pairing::kAdjacentCompact;
     table_sizes[3] /= 2;
   }
@@ -219,7 +219,7 @@ TensorPair norm_rope_qk(const Tensor& q, const Tensor& k, const OptionalTensor& 
 
 Tensor rope_3d(const Tensor& x, int64_t height, int64_t width, const Sizes& axis_dims, double theta) {
   const DeviceScope device("x", x);
-  const Sizes sizes = head_sizes("x", x);
+  const Sizes sizes = bshd_sizes("x", x);
   require(axis_dims.size() == 3, "axis_dims", "must be three widths");
   Tensor out = allocate(x, sizes);
   if (x.numel() == 0) return out;

@@ -4,14 +4,14 @@
 
 namespace ltx::ptx {
 
-inline void publish_barriers() {}
+inline void fence_barrier_init() {}
 
-inline void sync_cluster() {
-  emulator::sync_cluster();
+inline void cluster_sync() {
+  emulator::cluster_sync();
 }
 
-inline void arrive_in_block(uint32_t barrier, uint32_t rank, bool wanted) {
-  arrive(emulator::in_block(barrier, rank), wanted);
+inline void mbarrier_arrive_cluster(uint32_t barrier, uint32_t rank, bool wanted) {
+  mbarrier_arrive(emulator::in_block(barrier, rank), wanted);
 }
 
 }  // namespace ltx::ptx

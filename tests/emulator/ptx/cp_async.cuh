@@ -2,20 +2,20 @@
 
 namespace ltx::ptx {
 
-inline void copy_async(uint32_t to, const void* from, bool wanted) {
+inline void cp_async(uint32_t to, const void* from, bool wanted) {
   emulator::start_copy(to, wanted ? from : nullptr, 16);
 }
 
-inline void copy_word_async(uint32_t to, const void* from, bool wanted) {
+inline void cp_async_word(uint32_t to, const void* from, bool wanted) {
   emulator::start_copy(to, wanted ? from : nullptr, 4);
 }
 
-inline void commit_copies() {
+inline void cp_async_commit() {
   emulator::commit_copies();
 }
 
 template <int kPending>
-void wait_for_copies() {
+void cp_async_wait() {
   emulator::finish_copies(kPending);
 }
 

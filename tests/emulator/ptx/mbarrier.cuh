@@ -18,19 +18,19 @@ struct Barrier {
   }
 };
 
-inline void init_barrier(uint32_t barrier, uint32_t arrivals) {
+inline void mbarrier_init(uint32_t barrier, uint32_t arrivals) {
   Barrier::at(barrier) = {0, arrivals, arrivals, 0};
 }
 
-inline void arrive(uint32_t barrier, bool wanted = true) {
+inline void mbarrier_arrive(uint32_t barrier, bool wanted = true) {
   if (wanted) Barrier::at(barrier).count(1, 0);
 }
 
-inline void arrive_expecting(uint32_t barrier, uint32_t bytes) {
+inline void mbarrier_arrive_expect_tx(uint32_t barrier, uint32_t bytes) {
   Barrier::at(barrier).count(1, bytes);
 }
 
-inline void wait(uint32_t barrier, uint32_t parity) {
+inline void mbarrier_wait(uint32_t barrier, uint32_t parity) {
   emulator::wait_until([&] { return Barrier::at(barrier).parity != parity; });
 }
 

@@ -17,14 +17,14 @@ void for_each_transposed(uint32_t row_address, Body body) {
   __syncwarp();
 }
 
-inline void load_matrices_transposed(uint32_t (&to)[4], uint32_t row_address) {
+inline void ldmatrix_trans(uint32_t (&to)[4], uint32_t row_address) {
   for_each_transposed<4>(row_address, [&](int word, int half, uint16_t value) {
     to[word] = half ? to[word] | value << 16 : value;
   });
 }
 
 template <int N>
-void store_matrices_transposed(uint32_t row_address, const uint32_t (&from)[N]) {
+void stmatrix_trans(uint32_t row_address, const uint32_t (&from)[N]) {
   for_each_transposed<N>(row_address,
                          [&](int word, int half, uint16_t& value) { value = from[word] >> 16 * half; });
 }

@@ -41,13 +41,13 @@ inline uint16_t element(uint64_t descriptor, bool transposed, int rank, int inde
       emulator::shared_pointer(emulator::in_block(emulator::swizzled(start + offset), rank), 2));
 }
 
-// a(rank, row, k) gives the bits of A. Each block has 128 rows of the sums.
+// a(rank, row, k) gives the bits of A. Each block has 128 rows of the accumulator.
 template <int kBlocks, class A>
-void start_product(uint32_t sums, A a, uint64_t b, uint32_t shape, bool accumulate) {
+void start_mma(uint32_t acc, A a, uint64_t b, uint32_t shape, bool accumulate) {
   const int rows = field(shape, 24, 28) << 4, columns = field(shape, 17, 22) << 3;
-  require((shape & 0xe080e07f) == 1 << 4 && rows == 128 * kBlocks && sums >> 16 == 0,
-          "a product that is not modelled");
-  require(columns > 0 && columns <= 256 && columns % (8 * kBlocks) == 0, "a product of an illegal width");
+  require((shape & 0xe080e07f) == 1 << 4 && rows == 128 * kBlocks && acc >> 16 == 0,
+          "an MMA that is not modelled");
+  require(columns > 0 && columns <= 256 && columns % (8 * kBlocks) == 0, "an MMA of an illegal width");
   emulator::in_background([=, first_rank = emulator::block_rank() / kBlocks * kBlocks] {
     const int share = columns / kBlocks;
     float right[256][16], left[16];
@@ -60,7 +60,7 @@ void start_product(uint32_t sums, A a, uint64_t b, uint32_t shape, bool accumula
       const int rank = first_rank + row / 128;
       require(emulator::tensor_memory(rank).allocated, "tensor memory is not allocated");
       for (int k = 0; k < 16; ++k) left[k] = widen(a(rank, row % 128, k), field(shape, 7, 9));
-      float* out = reinterpret_cast<float*>(cells(rank, row % 128, sums, columns));
+      float* out = reinterpret_cast<float*>(cells(rank, row % 128, acc, columns));
       for (int column = 0; column < columns; ++column) {
         float sum = accumulate ? out[column] : 0.0f;
         for (int k = 0; k < 16; ++k) sum += left[k] * right[column][k];
@@ -78,7 +78,7 @@ inline bool elect_one() {
 }
 
 template <int kBlocks>
-void allocate_columns(uint32_t result, uint32_t columns) {
+void tmem_alloc(uint32_t result, uint32_t columns) {
   if (!elect_one()) return;
   emulator::TensorMemory& memory = emulator::tensor_memory(emulator::block_rank());
   emulator::require(columns == 512 && !memory.allocated, "an allocation that is not modelled");
@@ -88,43 +88,43 @@ void allocate_columns(uint32_t result, uint32_t columns) {
 }
 
 template <int kBlocks>
-void free_columns(uint32_t start, uint32_t columns) {
+void tmem_dealloc(uint32_t start, uint32_t columns) {
   emulator::require(start == 0 && columns == 512, "tensor memory that was not allocated is freed");
   if (elect_one()) emulator::tensor_memory(emulator::block_rank()).allocated = false;
 }
 
-inline void fence_before_sync() {}
-inline void fence_after_sync() {}
+inline void tcgen05_fence_before_sync() {}
+inline void tcgen05_fence_after_sync() {}
 
 template <int kBlocks>
-void multiply(uint32_t sums, SharedMatrix a, SharedMatrix b, ProductShape shape, bool accumulate) {
+void tcgen05_mma(uint32_t acc, SmemDescriptor a, SmemDescriptor b, InstrDescriptor shape, bool accumulate) {
   const auto left = [=](int rank, int row, int k) { return model::element(a.bits(), false, rank, row, k); };
-  model::start_product<kBlocks>(sums, left, b.bits(), shape.bits(), accumulate);
+  model::start_mma<kBlocks>(acc, left, b.bits(), shape.bits(), accumulate);
 }
 
 template <int kBlocks>
-void multiply(uint32_t sums, uint32_t a, SharedMatrix b, ProductShape shape, bool accumulate) {
+void tcgen05_mma(uint32_t acc, uint32_t a, SmemDescriptor b, InstrDescriptor shape, bool accumulate) {
   const auto left = [=](int rank, int row, int k) -> uint16_t {
     return model::cells(rank, row, a, 8)[k / 2] >> k % 2 * 16;
   };
-  model::start_product<kBlocks>(sums, left, b.bits(), shape.bits(), accumulate);
+  model::start_mma<kBlocks>(acc, left, b.bits(), shape.bits(), accumulate);
 }
 
 template <int kBlocks>
-void arrive_after_products(uint32_t barrier) {
+void tcgen05_commit(uint32_t barrier) {
   emulator::in_background([=] {
     if (kBlocks == 1) return Barrier::at(barrier).count(1, 0);
     for (int rank = 0; rank < kBlocks; ++rank) Barrier::at(emulator::in_block(barrier, rank)).count(1, 0);
   });
 }
 
-inline void load_box_for_pair(uint32_t to, const CUtensorMap& map, int4 at, uint32_t barrier) {
+inline void tma_load_2sm(uint32_t to, const CUtensorMap& map, int4 at, uint32_t barrier) {
   start_box(to, map, at, barrier);
 }
 
 constexpr int kRowPiece = 32;
 
-inline void load_fragment(float (&to)[8], uint32_t from) {
+inline void tmem_load_fragment(float (&to)[8], uint32_t from) {
   const int lane = emulator::lane();
   __syncwarp();
   for (int i = 0; i < 8; ++i)
@@ -132,21 +132,21 @@ inline void load_fragment(float (&to)[8], uint32_t from) {
         *model::own_cells(from, lane / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane % 4 * 2 + i % 2, 1));
 }
 
-inline void load_row(float* to, uint32_t from) {
+inline void tmem_load_row(float* to, uint32_t from) {
   __syncwarp();
   memcpy(to, model::own_cells(from, emulator::lane(), 0, kRowPiece), 4 * kRowPiece);
 }
 
-inline void store_row(uint32_t to, const void* from) {
+inline void tmem_store_row(uint32_t to, const void* from) {
   __syncwarp();
   memcpy(model::own_cells(to, emulator::lane(), 0, kRowPiece), from, 4 * kRowPiece);
 }
 
-inline void wait_for_tensor_loads() {
+inline void tmem_wait_load() {
   __syncwarp();
 }
 
-inline void wait_for_tensor_stores() {
+inline void tmem_wait_store() {
   __syncwarp();
 }
 

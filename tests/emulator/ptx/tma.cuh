@@ -32,13 +32,13 @@ inline void start_box(uint32_t to, const CUtensorMap& opaque, int4 at, uint32_t 
   });
 }
 
-inline void load_box(uint32_t to, const CUtensorMap& map, int4 at, uint32_t barrier) {
+inline void tma_load(uint32_t to, const CUtensorMap& map, int4 at, uint32_t barrier) {
   emulator::require(emulator::in_block(to, 0) - to == emulator::in_block(barrier, 0) - barrier,
                     "a box whose barrier is in another block");
   start_box(to, map, at, barrier);
 }
 
-inline void store_box(const CUtensorMap& opaque, int4 at, uint32_t from) {
+inline void tma_store(const CUtensorMap& opaque, int4 at, uint32_t from) {
   emulator::in_background([=, map = emulator::bits_of<emulator::TensorMap>(opaque)] {
     for_each_value(map, at, from, [](uint16_t& shared, uint16_t* global) {
       if (global) *global = shared;
@@ -46,12 +46,12 @@ inline void store_box(const CUtensorMap& opaque, int4 at, uint32_t from) {
   });
 }
 
-inline void wait_for_store_sources() {
+inline void tma_store_wait() {
   emulator::wait_for_background();
 }
 
-inline void prefetch_map(const CUtensorMap&) {}
-inline void commit_stores() {}
-inline void fence_for_async_readers() {}
+inline void prefetch_tensor_map(const CUtensorMap&) {}
+inline void tma_store_commit() {}
+inline void fence_proxy_async() {}
 
 }  // namespace ltx::ptx

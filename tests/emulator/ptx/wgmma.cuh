@@ -7,12 +7,12 @@ constexpr int kWarpgroupSize = 128;
 constexpr int kSwizzleBytes = 128;
 
 template <int kRegisters>
-void grow_registers() {}
+void setmaxnreg_inc() {}
 
 template <int kRegisters>
-void shrink_registers() {}
+void setmaxnreg_dec() {}
 
 template <class Registers>
-void pin(Registers&) {}
+void fence_operand(Registers&) {}
 
 }  // namespace ltx::ptx

@@ -1,4 +1,4 @@
-#include "bindings/product.h"
+#include "bindings/gemm_call.h"
 
 #include <algorithm>
 #include <utility>
@@ -8,7 +8,7 @@
 namespace ltx::bindings {
 namespace {
 
-constexpr int64_t kMaxCount = 1 << 30;  // leaves the kernels' 32-bit sums room
+constexpr int64_t kMaxCount = 1 << 30;  // leaves headroom in the kernels' 32-bit indices
 
 bool is_aligned(const void* data, int64_t row_bytes) {
   return (reinterpret_cast<uintptr_t>(data) | row_bytes) % kVectorBytes == 0;
@@ -16,94 +16,93 @@ bool is_aligned(const void* data, int64_t row_bytes) {
 
 }  // namespace
 
-Product::Product(const Tensor& x, int64_t activation, std::optional<Dtype> fp8_output)
+GemmCall::GemmCall(const Tensor& x, int64_t activation, std::optional<Dtype> fp8_output)
     : device_("x", x), x_(x), sizes_(sizes_of(x)), fp8_(fp8_output) {
   require(!sizes_.empty(), "x", "must have at least one dimension");
   require(activation >= 0 && activation <= static_cast<int>(gemm::Activation::kSilu), "activation",
           "is unknown");
-  int64_t tokens = 1;
-  for (size_t dim = 0; dim + 1 < sizes_.size(); ++dim) tokens *= sizes_[dim];
-  require(tokens <= kMaxCount && sizes_.back() <= kMaxCount, "x", "must have at most 2^30 rows and columns");
+  int64_t m = 1;
+  for (size_t dim = 0; dim + 1 < sizes_.size(); ++dim) m *= sizes_[dim];
+  require(m <= kMaxCount && sizes_.back() <= kMaxCount, "x", "must have at most 2^30 rows and columns");
   require(!fp8_ || (sizes_.back() > 0 && sizes_.back() % 16 == 0), "x", "must end in a multiple of 16");
-  p_.tokens = tokens;
-  p_.depth = sizes_.back() >> fp8_;
+  p_.m = m;
+  p_.k = sizes_.back() >> fp8_;
   p_.dtype = fp8_ ? *fp8_output : dtype_of("x", x);
   p_.activation = static_cast<gemm::Activation>(activation);
   p_.count = 0;
-  p_.x = factor_of("x", x);
+  p_.x = operand_of("x", x);
 }
 
-Tensor Product::project(const Layer& layer) {
+Tensor GemmCall::project(const Layer& layer) {
   gemm::Projection& projection = add(layer);
   Tensor out = allocate(x_, sizes_, p_.dtype);
   projection.out = out.mutable_data_ptr();
   return out;
 }
 
-void Product::multiply_by(const Layer& layer) {
-  add(layer, p_.projections[0].features);
-  p_.paired = true;
+void GemmCall::multiply_by(const Layer& layer) {
+  add(layer, p_.projections[0].n);
+  p_.glu = true;
 }
 
-void Product::gate_and_add(const OptionalTensor& gate, const OptionalTensor& table,
-                           const OptionalTensor& residual) {
+void GemmCall::gate_and_add(const OptionalTensor& gate, const OptionalTensor& table,
+                            const OptionalTensor& residual) {
   if (!has_work()) return;
   if (residual) p_.residual = matrix_of("residual", *residual, sizes_);
   if (!gate) return;
   if (table) p_.gate_table = matrix_of("gate_table", *table, {sizes_.back()});
 
-  // The innermost dimensions of tokens that the gate broadcasts over share its rows.
+  // The innermost dimensions of M that the gate broadcasts over share its rows.
   Sizes rows = sizes_;
   int64_t sharing = 1;
   for (int64_t back = 2; back <= static_cast<int64_t>(rows.size()); ++back) {
     if (back <= gate->dim() && gate->size(gate->dim() - back) != 1) break;
     sharing *= std::exchange(rows[rows.size() - back], 1);
   }
-  const bool shares = sharing >= std::min(gemm::kMinTokensPerGate, p_.tokens);
+  const bool shares = sharing >= std::min(gemm::kMinRowsPerGate, p_.m);
   p_.gate = matrix_of("gate", *gate, shares ? rows : sizes_);
-  p_.tokens_per_gate = shares ? sharing : 1;
+  p_.rows_per_gate = shares ? sharing : 1;
 }
 
-void Product::run(int64_t arch) {
+void GemmCall::run(int64_t arch) {
   if (!has_work()) return;
   const DeviceFacts facts = device_.facts(arch);
   check("linear", gemm::linear(p_, gemm::make_plan(p_, facts), facts, device_.stream()));
 }
 
-gemm::Projection& Product::add(const Layer& layer, std::optional<int64_t> features) {
+gemm::Projection& GemmCall::add(const Layer& layer, std::optional<int64_t> n) {
   const auto& [weight_name, weight, bias_name, bias] = layer;
-  require(weight.dim() == 2 && weight.size(1) == p_.depth << fp8_ && weight.size(0) <= kMaxCount / 4,
-          weight_name, "must be [N, K], with x's K");
-  if (features && weight.size(0) != *features)
-    fail(weight_name, "must have " + std::to_string(*features) + " rows");
+  require(weight.dim() == 2 && weight.size(1) == p_.k << fp8_ && weight.size(0) <= kMaxCount / 4, weight_name,
+          "must be [N, K], with x's K");
+  if (n && weight.size(0) != *n) fail(weight_name, "must have " + std::to_string(*n) + " rows");
   gemm::Projection& projection = p_.projections[p_.count++];
-  sizes_.back() = projection.features = weight.size(0);
-  projection.weight = factor_of(weight_name, weight);
+  sizes_.back() = projection.n = weight.size(0);
+  projection.weight = operand_of(weight_name, weight);
   if (!bias) return projection;
   require_like_output(bias_name, *bias);
-  require(bias->dim() == 1 && bias->size(0) == projection.features, bias_name, "must be [N]");
+  require(bias->dim() == 1 && bias->size(0) == projection.n, bias_name, "must be [N]");
   projection.bias =
       bias->is_contiguous() ? bias->const_data_ptr() : copy_of(bias_name, *bias, sizes_of(*bias));
   return projection;
 }
 
-bool Product::has_work() const {
-  int64_t features = 0;
-  for (int i = 0; i < p_.count; ++i) features += p_.projections[i].features;
-  if (p_.tokens == 0 || features == 0) return false;
-  require(p_.tokens * features <= kMaxCount << 10, "x", "gives an output of more than 2^40 elements");
+bool GemmCall::has_work() const {
+  int64_t n = 0;
+  for (int i = 0; i < p_.count; ++i) n += p_.projections[i].n;
+  if (p_.m == 0 || n == 0) return false;
+  require(p_.m * n <= kMaxCount << 10, "x", "gives an output of more than 2^40 elements");
   for (int i = 0; i < p_.count; ++i)
-    require(p_.projections[i].features > 0, "weight", "must have rows if the others do");
+    require(p_.projections[i].n > 0, "weight", "must have rows if the others do");
   return true;
 }
 
-void Product::require_like_output(const char* name, const Tensor& tensor) const {
+void GemmCall::require_like_output(const char* name, const Tensor& tensor) const {
   device_.require_here(name, tensor);
   require(dtype_of(name, tensor) == p_.dtype, name,
           fp8_ ? "must have the dtype of the output" : "must have the dtype of x");
 }
 
-gemm::Matrix Product::matrix_of(const char* name, const Tensor& tensor, const Sizes& sizes) {
+gemm::Matrix GemmCall::matrix_of(const char* name, const Tensor& tensor, const Sizes& sizes) {
   require_like_output(name, tensor);
   if (std::count(sizes.begin(), sizes.end(), 0) > 0) return {};
   rowwise::Operand rows;
@@ -120,17 +119,17 @@ gemm::Matrix Product::matrix_of(const char* name, const Tensor& tensor, const Si
 }
 
 // e4m3 tensors come from our own ops, so none needs a copy.
-gemm::Matrix Product::factor_of(const char* name, const Tensor& tensor) {
+gemm::Matrix GemmCall::operand_of(const char* name, const Tensor& tensor) {
   if (!fp8_) return matrix_of(name, tensor, sizes_of(tensor));
   device_.require_here(name, tensor);
   require(tensor.scalar_type() == torch::headeronly::ScalarType::Float8_e4m3fn, name,
           "must be float8_e4m3fn");
   require(tensor.is_contiguous() && is_aligned(tensor.const_data_ptr(), 0), name,
           "must be contiguous and aligned to 16 bytes");
-  return {tensor.const_data_ptr(), p_.depth};
+  return {tensor.const_data_ptr(), p_.k};
 }
 
-const void* Product::copy_of(const char* name, const Tensor& tensor, const Sizes& sizes) {
+const void* GemmCall::copy_of(const char* name, const Tensor& tensor, const Sizes& sizes) {
   return copies_.emplace_back(contiguous_copy(name, tensor, sizes)).const_data_ptr();
 }
 

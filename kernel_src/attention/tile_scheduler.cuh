@@ -11,21 +11,21 @@
 
 namespace ltx::attention {
 
-struct Work {
+struct WorkTile {
   int sample, head, kv_head;
   Range queries;
 };
 
-class Scheduler {
+class TileScheduler {
  public:
-  Scheduler(const Params& p, int tile_queries, const DeviceFacts& device)
-      : queries_(p.queries),
+  TileScheduler(const Params& p, int tile_queries, const DeviceFacts& device)
+      : queries_(p.seqlen_q),
         tile_queries_(tile_queries),
-        tiles_per_head_(ceil_div(p.queries, tile_queries)),
+        tiles_per_head_(ceil_div(p.seqlen_q, tile_queries)),
         heads_(p.heads),
         heads_per_kv_head_(p.heads / p.kv_heads) {
     const int64_t all_heads = int64_t{p.batch} * p.heads;
-    const int64_t kv_bytes = int64_t{2} * std::max(p.keys, 1) * p.head_size * size_of(p.dtype);
+    const int64_t kv_bytes = int64_t{2} * std::max(p.seqlen_k, 1) * p.head_dim * size_of(p.dtype);
     // A third of L2: Hopper keeps a copy in each half, and queries and outputs pass through.
     const int64_t fitting = std::max<int64_t>(device.l2_bytes / 3 / kv_bytes, 1) * heads_per_kv_head_.value;
     const int64_t group_heads = std::min(fitting, all_heads);
@@ -38,7 +38,7 @@ class Scheduler {
 
   __host__ __device__ uint32_t tiles() const { return tiles_; }
 
-  __device__ __forceinline__ Work work(uint32_t tile) const {
+  __device__ __forceinline__ WorkTile work(uint32_t tile) const {
     const auto [group, within] = divide(tile, group_tiles_);
     const auto [from_end, member] = divide(within, group < full_groups_ ? group_heads_ : last_group_heads_);
     const auto [sample, head] = divide(group * group_heads_.value + member, heads_);
@@ -49,9 +49,9 @@ class Scheduler {
             {first, min(first + tile_queries_, queries_)}};
   }
 
-  // A persistent block's tile in a round. The deal goes back and forth, which evens out falling costs.
-  __device__ __forceinline__ static uint32_t tile_in_round(uint32_t round) {
-    return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  // A persistent block's tile in a wave. The order snakes back and forth, which evens out falling costs.
+  __device__ __forceinline__ static uint32_t tile_in_wave(uint32_t wave) {
+    return wave * gridDim.x + (wave % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
   }
 
  private:
@@ -62,13 +62,13 @@ class Scheduler {
 
 template <class T>
 __device__ __forceinline__ const T* head_start(const Heads& tensor, int sample, int token, int head) {
-  return static_cast<const T*>(tensor.data) + sample * tensor.sample_stride + token * tensor.token_stride +
+  return static_cast<const T*>(tensor.data) + sample * tensor.batch_stride + token * tensor.token_stride +
          head * tensor.head_stride;
 }
 
 // The place of one query's head in the output, counted in heads.
 __device__ __forceinline__ int64_t output_row(const Params& p, int sample, int query, int head) {
-  return (int64_t{sample} * p.queries + query) * p.heads + head;
+  return (int64_t{sample} * p.seqlen_q + query) * p.heads + head;
 }
 
 }  // namespace ltx::attention

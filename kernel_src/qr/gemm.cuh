@@ -1,4 +1,4 @@
-// The two large products of an update, over a warp's rows: V^T C, and C - V Y. C is in registers, V in the
+// The two large GEMMs of an update, over a warp's rows: V^T C, and C - V Y. C is in registers, V in the
 // stage, and a thread has rows 8t to 8t + 7 of its chunk of V^T C.
 #pragma once
 
@@ -27,17 +27,17 @@ struct Split {
   }
 };
 
-__device__ __forceinline__ void multiply_add(float (&d)[4], const Split<4>& a, const Split<2>& b) {
+__device__ __forceinline__ void mma_3xtf32(float (&d)[4], const Split<4>& a, const Split<2>& b) {
   ptx::mma_tf32(d, a.low, b.high);
   ptx::mma_tf32(d, a.high, b.low);
   ptx::mma_tf32(d, a.high, b.high);
 }
 
 // Both are computed transposed, with C's columns along the mma's 16 rows: the registers that take the second
-// product are then the first one's operand as they stand. Tensor cores truncate their sums, so each short
-// sum starts from zero and is added in fp32.
+// GEMM are then the first one's operand as they stand. Tensor cores truncate as they accumulate, so each
+// short run of K starts from zero and is added in fp32.
 template <class Config>
-struct TensorProducts {
+struct Tf32x3Gemms {
   using Values = float[2 * Config::kSlots][4];
   static constexpr int kGroup = Config::kGroup;
 
@@ -50,7 +50,7 @@ struct TensorProducts {
     return a;
   }
 
-  __device__ __forceinline__ static void project(float (&sums)[8][4], const Values& c, const Stage& v,
+  __device__ __forceinline__ static void project(float (&acc)[8][4], const Values& c, const Stage& v,
                                                  int begin, int end) {
 #pragma unroll
     for (int first = 0; first < Config::kSlots; first += kGroup) {
@@ -67,13 +67,13 @@ struct TensorProducts {
         for (int tile = 0; tile < 4; ++tile) {  // of the reflectors 4n + tile
           Split<2> b;
           b.set(0, even[tile]), b.set(1, odd[tile]);
-          multiply_add(d[0][tile], a[0], b), multiply_add(d[1][tile], a[1], b);
+          mma_3xtf32(d[0][tile], a[0], b), mma_3xtf32(d[1][tile], a[1], b);
         }
       }
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         const int row = i / 4, column = i % 4;
-        sums[row][column] += d[column / 2][row % 4][2 * (column % 2) + row / 4];
+        acc[row][column] += d[column / 2][row % 4][2 * (column % 2) + row / 4];
       }
     }
   }
@@ -101,7 +101,7 @@ struct TensorProducts {
           for (int step = 0; step < 2; ++step) {
             Split<2> b;
             b.set(0, reflectors[2 * step]), b.set(1, reflectors[2 * step + 1]);
-            multiply_add(d[0], a[step][0], b), multiply_add(d[1], a[step][1], b);
+            mma_3xtf32(d[0], a[step][0], b), mma_3xtf32(d[1], a[step][1], b);
           }
 #pragma unroll
           for (int i = 0; i < 8; ++i) {
@@ -115,10 +115,10 @@ struct TensorProducts {
 };
 
 template <class Config>
-struct PlainProducts {
+struct SimtGemms {
   using Values = float[2 * Config::kSlots][4];
 
-  __device__ __forceinline__ static void project(float (&sums)[8][4], const Values& c, const Stage& v,
+  __device__ __forceinline__ static void project(float (&acc)[8][4], const Values& c, const Stage& v,
                                                  int begin, int end) {
 #pragma unroll 1
     for (int pair = 0; pair < 4; ++pair) {
@@ -134,7 +134,7 @@ struct PlainProducts {
         unpack(reflectors[1], v.chunk(row / 2, 2 * pair + row % 2, 2 * own_pair() + 1));
 #pragma unroll
         for (int i = 0; i < 32; ++i) {
-          sums[i / 4][i % 4] = fmaf(reflectors[i / 16][i / 4 % 4], values[i % 4], sums[i / 4][i % 4]);
+          acc[i / 4][i % 4] = fmaf(reflectors[i / 16][i / 4 % 4], values[i % 4], acc[i / 4][i % 4]);
         }
       }
     }

@@ -14,10 +14,10 @@ struct Layer {
 };
 
 // Gathers a launch, and keeps alive the copies made of inputs that the kernels cannot read in place.
-class Product {
+class GemmCall {
  public:
   // x and the weights are e4m3 if `fp8_output`, the dtype of all else, is given.
-  Product(const Tensor& x, int64_t activation, std::optional<Dtype> fp8_output = std::nullopt);
+  GemmCall(const Tensor& x, int64_t activation, std::optional<Dtype> fp8_output = std::nullopt);
 
   // Returns the projection's output.
   Tensor project(const Layer& layer);
@@ -26,7 +26,7 @@ class Product {
   void run(int64_t arch);
 
  protected:
-  gemm::Projection& add(const Layer& layer, std::optional<int64_t> features = std::nullopt);
+  gemm::Projection& add(const Layer& layer, std::optional<int64_t> n = std::nullopt);
   // False if the outputs are empty.
   bool has_work() const;
   void require_like_output(const char* name, const Tensor& tensor) const;
@@ -36,10 +36,10 @@ class Product {
   const DeviceScope device_;
   const Tensor& x_;
   Sizes sizes_;  // of x, then of the latest output
-  gemm::StepParams p_;
+  gemm::DecodeParams p_;
 
  private:
-  gemm::Matrix factor_of(const char* name, const Tensor& tensor);
+  gemm::Matrix operand_of(const char* name, const Tensor& tensor);
   const void* copy_of(const char* name, const Tensor& tensor, const Sizes& sizes);
 
   const bool fp8_;
