@@ -4,18 +4,10 @@ import contextlib
 
 import pytest
 
-from tests.emulator import Emulated
+from tests.emulator import ROW_SOURCES, Emulated
 
 NAMES = ["norm", "adaln", "gated_add", "gelu", "geglu", "silu", "swiglu", "rope", "rope_qk"]
-KERNELS = Emulated(
-    [f"{name}_backward" for name in NAMES],
-    [
-        *(f"torch-ext/bindings/{name}.cpp" for name in ("backward", "row_layout")),
-        *(f"kernel_src/rowwise/{name}_backward.cu" for name in ("activation", "norm", "rope")),
-        "kernel_src/rowwise/reduce_grads.cu",
-        "kernel_src/rowwise/plan.cpp",
-    ],
-)
+KERNELS = Emulated([f"{name}_backward" for name in NAMES], ROW_SOURCES)
 ON_A_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 

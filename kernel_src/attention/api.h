@@ -9,7 +9,8 @@
 
 namespace ltx::attention {
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 256, kHeadDimMultiple = 8;
+constexpr int64_t kMaxRows = 1 << 30;  // of q or k: it leaves headroom in the kernels' 32-bit indices
 
 // [batch, seqlen, heads, head_dim] with contiguous, 16-byte aligned heads. Strides count elements.
 struct Heads {

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "attention/api.h"
+
 namespace ltx::attention {
 
 constexpr int kWarpRows = 16;  // of one tensor-core tile
@@ -94,7 +96,7 @@ struct SimtTiles {
   static constexpr int kWarps = 4;
   static constexpr int kRowsPerWarp = 4;
   static constexpr int kBlockN = 32;
-  static constexpr int kRowFloats = 256 + 4;  // padded against bank conflicts
+  static constexpr int kRowFloats = kMaxHeadDim + 4;  // padded against bank conflicts
   static constexpr int kSharedBytes = 4 * kRowFloats * (kWarps * kRowsPerWarp + kBlockN);
 };
 

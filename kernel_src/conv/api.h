@@ -9,6 +9,7 @@
 
 namespace ltx::conv {
 
+constexpr int kChannelMultiple = vector_lanes(Dtype::kFloat16);  // whole vectors in every dtype
 constexpr int kMaxChannels = 2048;
 constexpr int kMaxTaps = 27;
 

@@ -10,6 +10,8 @@ namespace ltx::gemm {
 constexpr int kMaxProjections = 3;
 constexpr int kMinRowsPerGate = 208;  // a tile then meets at most two rows of a shared gate
 constexpr int kMaxGemvM = 16;
+constexpr int64_t kMaxMK = 1 << 30;  // it leaves headroom in the kernels' 32-bit indices
+constexpr int kAppendHeadDimMultiple = 16;
 
 // Rows of contiguous values. The stride counts elements.
 struct Matrix {
@@ -70,7 +72,7 @@ struct KVCache {
 // Takes three projections to attention's inputs: rotates the halves of each head of q and k, and writes
 // k and v to the KV cache at lengths - 1, if that is within its capacity.
 struct KVAppend {
-  int head_dim = 0;  // a multiple of 16; zero for no append
+  int head_dim = 0;  // a multiple of kAppendHeadDimMultiple; zero for no append
   Norm norms[2];     // of each head of q and of k, or neither. Only with them do k and v need outputs.
   Matrix cos, sin;
   KVCache keys, values;

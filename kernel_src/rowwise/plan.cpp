@@ -72,9 +72,9 @@ Plan plan_norm(const NormParams& p) {
     return fill_block(Path::kScalar, summing_threads(ceil_div(p.shape.width, kScalarsPerThread)));
   }
   const int64_t threads = ceil_div(p.shape.width, lanes * kResidentVectors);
-  resident &= threads <= kMaxResidentThreads;
-  Plan plan = fill_block(resident ? Path::kResident : Path::kVector, summing_threads(threads));
   const int64_t row_bytes = p.shape.width * size_of(p.x.dtype);
+  resident &= row_bytes <= kMaxResidentRowBytes;
+  Plan plan = fill_block(resident ? Path::kResident : Path::kVector, summing_threads(threads));
   plan.prefetch_distance = kPrefetchBytes / row_bytes;
   if (resident && threads >= 32 && shares_modulation(p) && p.shape.rows() * row_bytes >= kMinGroupedBytes) {
     plan.path = Path::kGrouped;

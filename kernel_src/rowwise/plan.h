@@ -9,6 +9,8 @@ constexpr int kMaxBlockThreads = 1024;
 constexpr int kMaxResidentThreads = 512;  // more would leave each too few registers
 
 constexpr int kResidentVectors = 2;  // of a row, in each thread of a norm
+constexpr int kMaxResidentRowBytes = kMaxResidentThreads * kResidentVectors * kVectorBytes;
+constexpr int64_t kMaxBackwardElements = int64_t{1} << 32;  // their vectors are counted in 31 bits
 constexpr int kGroupRows = 4;
 constexpr int kQuantizeVectors = 4;
 constexpr int kMaxQuantizedWidth = kMaxBlockThreads * kQuantizeVectors * 8;

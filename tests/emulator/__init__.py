@@ -1,6 +1,6 @@
 """Runs CUDA kernels and their bindings on the CPU, so that a machine with no GPU tests more than references.
 
-    NORMS = Emulated(["rmsnorm"], ["torch-ext/bindings/rowwise.cpp", "kernel_src/rowwise/norm.cu", ...])
+    NORMS = Emulated(["rmsnorm"], ["torch-ext/bindings/norm.cpp", "kernel_src/rowwise/norm.cu", ...])
 
     with NORMS.running(k):
         k.rmsnorm(x)  # a CPU tensor, through the real binding and kernel
@@ -36,7 +36,19 @@ ALWAYS = (
     "kernel_src/host/device_facts.cu",
     "torch-ext/bindings/tensor.cpp",
 )
-WRAPPED = ("device_type_cuda", "create_device_guard", "get_current_cuda_stream", "empty_strided")
+ROW_SOURCES = [
+    *(f"torch-ext/bindings/{name}.cpp" for name in ("activation", "norm", "rope", "row_layout")),
+    *(f"kernel_src/rowwise/{name}.cu" for name in ("elementwise", "norm", "rope", "rope_3d", "reduce_grads")),
+    *(f"kernel_src/rowwise/{name}_backward.cu" for name in ("activation", "norm", "rope")),
+    "kernel_src/rowwise/plan.cpp",
+]
+WRAPPED = (
+    "device_type_cuda",
+    "create_device_guard",
+    "get_current_cuda_stream",
+    "empty_strided",
+    "library_init_impl",
+)
 SANITIZE = ("-fsanitize=alignment", "-fno-sanitize-recover")
 
 
@@ -86,16 +98,10 @@ def _object_of(source):
 
 
 @functools.cache
-def _load(schemas, sources):
-    namespace = "emulated_" + hashlib.sha256(repr((schemas, sources)).encode()).hexdigest()[:8]
-    headers = [Path(source).with_suffix(".h") for source in sources if source.startswith("torch-ext/")]
-    lines = ["#include <torch/csrc/stable/library.h>"]
-    lines += [f'#include "{header}"' for header in headers if (PROJECT_ROOT / header).exists()]
-    lines += [f"STABLE_TORCH_LIBRARY({namespace}, ops) {{", *(f'ops.def("{each}");' for each in schemas), "}"]
-    lines += [f"STABLE_TORCH_LIBRARY_IMPL({namespace}, CPU, ops) {{"]
-    names = [schema.partition("(")[0] for schema in schemas]
-    lines += [*(f'ops.impl("{name}", TORCH_BOX(&ltx::bindings::{name}));' for name in names), "}"]
-    objects = [_compile("\n".join(lines)), *map(_object_of, (*ALWAYS, *sources))]
+def _load(sources):
+    namespace = "emulated_" + hashlib.sha256(repr(sources).encode()).hexdigest()[:8]
+    entry = f'namespace ltx::bindings {{ extern const char kOpNamespace[] = "{namespace}"; }}'
+    objects = [_compile(entry), *map(_object_of, (*ALWAYS, *sources))]
     torch_libraries = Path(torch.__file__).parent / "lib"
     binary = _cached(
         ".so",
@@ -107,7 +113,7 @@ def _load(schemas, sources):
 
 @dataclass(frozen=True)
 class Emulated:
-    ops: list[str]  # each has a binding of its name, in the header beside one of the sources
+    ops: list[str]  # of those that the bindings among the sources register
     sources: list[str]
 
     @contextlib.contextmanager
@@ -116,10 +122,9 @@ class Emulated:
 
         `prompt` does the work of TMA and tcgen05 when it is issued, and not as late as it can.
         """
-        schemas = [str(getattr(k._ops.ops, name).default._schema).split("::", 1) for name in self.ops]
-        binary, emulated = _load(tuple(schema for _, schema in schemas), tuple(self.sources))
+        binary, emulated = _load(tuple(self.sources))
         binary.configure_emulator(reverse, prompt, arch, multiprocessors)
-        with torch.library._scoped_library(schemas[0][0], "IMPL") as library:
+        with torch.library._scoped_library(k._ops.ops.name, "IMPL") as library:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                 for name in self.ops:

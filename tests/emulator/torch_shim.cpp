@@ -9,7 +9,13 @@ AOTITorchError __wrap_aoti_torch_create_device_guard(int32_t, DeviceGuardHandle*
 AOTITorchError __wrap_aoti_torch_get_current_cuda_stream(int32_t, void** stream) { return *stream = {}, 0; }
 // clang-format on
 
+decltype(aoti_torch_library_init_impl) __real_aoti_torch_library_init_impl;
 decltype(aoti_torch_empty_strided) __real_aoti_torch_empty_strided;
+
+AOTITorchError __wrap_aoti_torch_library_init_impl(const char* name, const char* key, const char* file,
+                                                   uint32_t line, TorchLibraryHandle* library) {
+  return __real_aoti_torch_library_init_impl(name, strcmp(key, "CUDA") ? key : "CPU", file, line, library);
+}
 
 AOTITorchError __wrap_aoti_torch_empty_strided(int64_t dims, const int64_t* sizes, const int64_t* strides,
                                                int32_t dtype, int32_t device, int32_t index,

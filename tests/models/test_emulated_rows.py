@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.emulator import Emulated
+from tests.emulator import ROW_SOURCES, Emulated
 from tests.models.family_subjects import EVERY_FAMILY, Ltx2, ops_of_a_match
 from tests.models.subjects import Llama, Ltx
 
@@ -11,13 +11,7 @@ ROWS = Emulated(
         *("rmsnorm", "add_rmsnorm", "layernorm", "adaln", "add_adaln", "gated_add"),
         *("gelu", "geglu", "silu", "swiglu", "rope", "rope_qk", "norm_rope_qk"),
     ],
-    [
-        *(f"torch-ext/bindings/{name}.cpp" for name in ("rowwise", "row_layout")),
-        *(
-            f"kernel_src/rowwise/{name}"
-            for name in ("plan.cpp", "norm.cu", "elementwise.cu", "rope.cu", "rope_3d.cu")
-        ),
-    ],
+    ROW_SOURCES,
 )
 SUBJECTS = {
     "ltx": Ltx(),

@@ -1,16 +1,15 @@
-#include "bindings/attention.h"
-
+// Attention. A window of zero is none, and an arch other than zero runs the kernels of an older card.
 #include <algorithm>
 
 #include "attention/api.h"
+#include "bindings/library.h"
 #include "bindings/quantize.h"
 
 namespace ltx::bindings {
 namespace {
 
+#if defined(CUDA_KERNEL)
 using torch::headeronly::ScalarType;
-
-constexpr int64_t kMaxCount = 1 << 30;  // leaves headroom in the kernels' 32-bit indices
 
 // `tensor` itself if the kernels can read it in place, and otherwise a contiguous copy.
 Tensor describe_heads(const DeviceScope& device, const char* name, const Tensor& tensor, const Sizes& sizes,
@@ -54,11 +53,12 @@ class Call {
     require(k.dim() == 4, "k", "must be [B, S, H, D]");
     const int64_t batch = sizes[0], queries = sizes[1], heads = sizes[2], head_dim = sizes[3];
     const int64_t keys = k.size(1), kv_heads = k.size(2);
-    require(head_dim > 0 && head_dim % 8 == 0 && head_dim <= attention::kMaxHeadDim, "q",
-            "must have a head_dim that is a multiple of 8, up to 256");
-    require(batch * queries * heads <= kMaxCount, "q",
-            "must have at most 2^30 heads over all samples and tokens");
-    require(keys <= kMaxCount, "k", "must have at most 2^30 tokens");
+    require(head_dim > 0 && head_dim % attention::kHeadDimMultiple == 0 && head_dim <= attention::kMaxHeadDim,
+            "q", "must have a head_dim that is a multiple of ", attention::kHeadDimMultiple, ", up to ",
+            attention::kMaxHeadDim);
+    require(batch * queries * heads <= attention::kMaxRows, "q", "must have at most ", attention::kMaxRows,
+            " heads over all samples and tokens");
+    require(keys <= attention::kMaxRows, "k", "must have at most ", attention::kMaxRows, " tokens");
     require(window >= 0, "window", "must not be negative");
     if (q.numel() == 0) return;
     require(kv_heads > 0 && heads % kv_heads == 0, "k", "must have a number of heads that divides q's");
@@ -93,7 +93,7 @@ class Call {
     return out;
   }
 
-  std::tuple<Tensor, Tensor> run_to_fp8() {
+  TensorPair run_to_fp8() {
     const Sizes rows{q_.size(0), q_.size(1)}, sizes{q_.size(0), q_.size(1), q_.size(2) * q_.size(3)};
     const DeviceFacts facts = device_.facts(0);
     attention::Plan plan = q_.numel() > 0 ? attention::make_plan(p_, facts) : attention::Plan{};
@@ -123,20 +123,29 @@ class Call {
   std::vector<Tensor> in_use_;  // until the launch
 };
 
-}  // namespace
-
-std::tuple<Tensor, Tensor> attention(const Tensor& q, const Tensor& k, const Tensor& v,
-                                     const OptionalTensor& mask, const OptionalTensor& kv_lengths,
-                                     double scale, bool causal, int64_t window, bool return_lse,
-                                     int64_t arch) {
+// Returns the output, and the log-sum-exp or an empty tensor.
+TensorPair attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
+                     const OptionalTensor& kv_lengths, double scale, bool causal, int64_t window,
+                     bool return_lse, int64_t arch) {
   Call call(q, k, v, mask, kv_lengths, scale, causal, window);
   Tensor lse = allocate(q, return_lse ? Sizes{q.size(0), q.size(2), q.size(1)} : Sizes{0}, Dtype::kFloat32);
   return {call.run(sizes_of(q), return_lse ? floats_of(lse) : nullptr, arch), lse};
 }
 
-std::tuple<Tensor, Tensor> attention_fp8(const Tensor& q, const Tensor& k, const Tensor& v,
-                                         const OptionalTensor& mask, double scale, bool causal) {
+// Returns [B, S, H * D] values in e4m3, and a scale for each token.
+TensorPair attention_fp8(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
+                         double scale, bool causal) {
   return Call(q, k, v, mask, {}, scale, causal, 0).run_to_fp8();
 }
+#endif
 
+const Op kOps[] = {
+    LTX_CUDA_OP(attention,
+                "(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths, float scale, "
+                "bool causal, SymInt window, bool return_lse, int arch) -> (Tensor, Tensor)"),
+    LTX_CUDA_OP(attention_fp8,
+                "(Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool causal) -> (Tensor, Tensor)"),
+};
+
+}  // namespace
 }  // namespace ltx::bindings

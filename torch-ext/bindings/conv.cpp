@@ -1,10 +1,12 @@
-#include "bindings/conv.h"
-
+// The ops between convolutions.
+#include "bindings/library.h"
+#include "bindings/tensor.h"
 #include "conv/api.h"
 
 namespace ltx::bindings {
 namespace {
 
+#if defined(CUDA_KERNEL)
 constexpr int kMaxPadding = 1 << 16;
 
 // An op's inputs as the kernels read them. It must outlive the launch: it owns the copies made of those that
@@ -63,8 +65,7 @@ Sizes describe(Inputs& inputs, const Tensor& x, const OptionalTensor& bias, int 
                conv::VideoSum* p) {
   const Sizes sizes = sizes_of(x);
   require(sizes.size() == 5 && sizes[1] > 0, "x", "must be [B, T, H, W, C], with at least one frame");
-  if (sizes[4] % channel_multiple)
-    fail("x", "needs a multiple of " + std::to_string(channel_multiple) + " channels");
+  require(sizes[4] % channel_multiple == 0, "x", "needs a multiple of ", channel_multiple, " channels");
   *p = {inputs.dtype(), sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]};
   p->x = inputs.video("x", x, sizes);
   p->bias = inputs.video("bias", bias, {1, 1, p->channels});
@@ -85,23 +86,21 @@ Tensor pad(Inputs& inputs, const Tensor& x, const OptionalTensor& residual, int6
   return out;
 }
 
-}  // namespace
-
 Tensor pad_frames(const Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual, int64_t before,
                   int64_t after) {
   Inputs inputs("x", x);
   conv::PadParams p;
-  describe(inputs, x, bias, vector_lanes(inputs.dtype()), &p);
+  describe(inputs, x, bias, conv::kChannelMultiple, &p);
   return pad(inputs, x, residual, before, after, &p);
 }
 
-std::tuple<Tensor, Tensor> norm_pad_frames(const Tensor& x, const OptionalTensor& bias,
-                                           const OptionalTensor& residual, const OptionalTensor& weight,
-                                           const OptionalTensor& scale, const OptionalTensor& shift,
-                                           double eps, int64_t before, int64_t after, bool return_sum) {
+TensorPair norm_pad_frames(const Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual,
+                           const OptionalTensor& weight, const OptionalTensor& scale,
+                           const OptionalTensor& shift, double eps, int64_t before, int64_t after,
+                           bool return_sum) {
   Inputs inputs("x", x);
   conv::PadParams p;
-  const Sizes sizes = describe(inputs, x, bias, vector_lanes(inputs.dtype()), &p);
+  const Sizes sizes = describe(inputs, x, bias, conv::kChannelMultiple, &p);
   p.normalized = true;
   p.eps = eps;
   p.weight = inputs.video("weight", weight, {1, 1, p.channels});
@@ -114,13 +113,12 @@ std::tuple<Tensor, Tensor> norm_pad_frames(const Tensor& x, const OptionalTensor
 
 Tensor depth_to_space(const Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual) {
   Inputs inputs("x", x);
-  const int lanes = vector_lanes(inputs.dtype());
   conv::DepthToSpaceParams p;
-  Sizes sizes = describe(inputs, x, bias, 8 * lanes, &p);
+  Sizes sizes = describe(inputs, x, bias, 8 * conv::kChannelMultiple, &p);
   if (residual) {
     p.residual_channels = sizes[4] = residual->dim() ? sizes_of(*residual).back() : 0;
-    require(sizes[4] > 0 && sizes[4] % lanes == 0 && p.channels % sizes[4] == 0, "residual",
-            "needs whole vectors of channels, in a number that divides x's");
+    require(sizes[4] > 0 && sizes[4] % conv::kChannelMultiple == 0 && p.channels % sizes[4] == 0, "residual",
+            "needs a multiple of ", conv::kChannelMultiple, " channels, in a number that divides x's");
     p.residual = inputs.video("residual", residual, sizes);
   }
   Tensor out = allocate(x, {p.samples, 2 * p.frames - 1, 2 * p.height, 2 * p.width, p.channels / 8});
@@ -132,8 +130,9 @@ Tensor depth_to_space(const Tensor& x, const OptionalTensor& bias, const Optiona
 Tensor transpose_filters(const Tensor& weight) {
   Inputs inputs("weight", weight);
   const Sizes sizes = sizes_of(weight);
-  require(sizes.size() == 3 && sizes[1] % vector_lanes(inputs.dtype()) == 0 && sizes[2] <= conv::kMaxTaps,
-          "weight", "must be [filters, channels, taps], with whole vectors of channels and at most 27 taps");
+  require(sizes.size() == 3 && sizes[1] % conv::kChannelMultiple == 0 && sizes[2] <= conv::kMaxTaps, "weight",
+          "must be [filters, channels, taps], with a multiple of ", conv::kChannelMultiple,
+          " channels and at most ", conv::kMaxTaps, " taps");
   Tensor out = allocate(weight, {sizes[0], sizes[2], sizes[1]});
   const conv::FilterParams p{
       inputs.dtype(),        sizes[0], sizes[1], sizes[2], inputs.aligned("weight", weight, sizes),
@@ -164,5 +163,19 @@ Tensor group_norm(const Tensor& x, const OptionalTensor& offset, const OptionalT
   check("group_norm", conv::group_norm(p, inputs.stream()));
   return out;
 }
+#endif
 
+const Op kOps[] = {
+    LTX_CUDA_OP(pad_frames, "(Tensor x, Tensor? bias, Tensor? residual, int before, int after) -> Tensor"),
+    LTX_CUDA_OP(norm_pad_frames,
+                "(Tensor x, Tensor? bias, Tensor? residual, Tensor? weight, Tensor? scale, Tensor? shift, "
+                "float eps, int before, int after, bool return_sum) -> (Tensor, Tensor)"),
+    LTX_CUDA_OP(depth_to_space, "(Tensor x, Tensor? bias, Tensor? residual) -> Tensor"),
+    LTX_CUDA_OP(transpose_filters, "(Tensor weight) -> Tensor"),
+    LTX_CUDA_OP(group_norm,
+                "(Tensor x, Tensor? offset, Tensor? weight, Tensor? bias, int groups, float eps, "
+                "bool silu) -> Tensor"),
+};
+
+}  // namespace
 }  // namespace ltx::bindings

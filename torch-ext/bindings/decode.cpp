@@ -1,18 +1,19 @@
-#include "bindings/decode.h"
-
+// The fused GEMVs of a decode step, in float16 or bfloat16.
 #include "attention/api.h"
 #include "bindings/gemm_call.h"
+#include "bindings/library.h"
 
 namespace ltx::bindings {
 namespace {
 
+#if defined(CUDA_KERNEL)
 class DecodeStep : public GemmCall {
  public:
   DecodeStep(const Tensor& x, const Tensor& norm_weight, double eps, int64_t activation)
       : GemmCall(x, activation) {
     require(has_tensor_cores(device_.facts(0), p_.dtype), "x",
             "must be float16, or bfloat16 on sm_80 and later");
-    require(p_.m >= 1 && p_.m <= gemm::kMaxGemvM, "x", "must have 1 to 16 rows");
+    require(p_.m >= 1 && p_.m <= gemm::kMaxGemvM, "x", "must have 1 to ", gemm::kMaxGemvM, " rows");
     require(p_.k > 0 && p_.k % 8 == 0, "x", "must end in a multiple of 8");
     p_.norm = norm_of("norm_weight", norm_weight, p_.k, eps);
   }
@@ -24,8 +25,10 @@ class DecodeStep : public GemmCall {
             "must be [B, capacity, heads, head_dim]");
     require(sizes_of(values) == sizes_of(keys), "values", "must have the shape of keys");
     const int64_t head_dim = keys.size(3);
-    require(head_dim > 0 && head_dim % 16 == 0 && head_dim <= attention::kMaxHeadDim, "keys",
-            "must have a head_dim that is a multiple of 16, up to 256");
+    require(
+        head_dim > 0 && head_dim % gemm::kAppendHeadDimMultiple == 0 && head_dim <= attention::kMaxHeadDim,
+        "keys", "must have a head_dim that is a multiple of ", gemm::kAppendHeadDimMultiple, ", up to ",
+        attention::kMaxHeadDim);
     gemm::KVAppend& append = p_.append;
     append.head_dim = head_dim;
     append.capacity = keys.size(1);
@@ -66,7 +69,7 @@ class DecodeStep : public GemmCall {
 
  private:
   gemm::Norm norm_of(const char* name, const Tensor& weight, int64_t width, double eps) {
-    if (sizes_of(weight) != Sizes{width}) fail(name, "must be [" + std::to_string(width) + "]");
+    require(sizes_of(weight) == Sizes{width}, name, "must be [", width, "]");
     return {matrix_of(name, weight, {width}).data, static_cast<float>(eps)};
   }
 
@@ -89,8 +92,6 @@ class DecodeStep : public GemmCall {
   std::vector<Tensor> before_norms_;
 };
 
-}  // namespace
-
 Tensor norm_linear_glu(const Tensor& x, const Tensor& norm_weight, double eps, const Tensor& gate_weight,
                        const OptionalTensor& gate_bias, const Tensor& up_weight,
                        const OptionalTensor& up_bias, int64_t activation) {
@@ -101,6 +102,7 @@ Tensor norm_linear_glu(const Tensor& x, const Tensor& norm_weight, double eps, c
   return out;
 }
 
+// Returns q, and writes into the KV cache.
 Tensor norm_qkv_append(const Tensor& x, const Tensor& norm_weight, double eps, const Tensor& q_weight,
                        const OptionalTensor& q_bias, const Tensor& k_weight, const OptionalTensor& k_bias,
                        const Tensor& v_weight, const OptionalTensor& v_bias,
@@ -117,5 +119,18 @@ Tensor norm_qkv_append(const Tensor& x, const Tensor& norm_weight, double eps, c
   step.run(0);
   return q;
 }
+#endif
 
+const Op kOps[] = {
+    LTX_CUDA_OP(norm_linear_glu,
+                "(Tensor x, Tensor norm_weight, float eps, Tensor gate_weight, Tensor? gate_bias, "
+                "Tensor up_weight, Tensor? up_bias, int activation) -> Tensor"),
+    LTX_CUDA_OP(norm_qkv_append,
+                "(Tensor x, Tensor norm_weight, float eps, Tensor q_weight, Tensor? q_bias, "
+                "Tensor k_weight, Tensor? k_bias, Tensor v_weight, Tensor? v_bias, Tensor? q_norm_weight, "
+                "Tensor? k_norm_weight, float head_eps, Tensor cos, Tensor sin, Tensor(a!) keys, "
+                "Tensor(b!) values, Tensor kv_lengths) -> Tensor"),
+};
+
+}  // namespace
 }  // namespace ltx::bindings

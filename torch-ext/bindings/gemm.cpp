@@ -1,9 +1,11 @@
-#include "bindings/gemm.h"
-
+// GEMMs. `activation` numbers gemm::Activation; an arch other than zero runs the kernels of an older card.
 #include "bindings/gemm_call.h"
+#include "bindings/library.h"
 
 namespace ltx::bindings {
+namespace {
 
+#if defined(CUDA_KERNEL)
 Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, int64_t activation,
               const OptionalTensor& gate, const OptionalTensor& gate_table, const OptionalTensor& residual,
               int64_t arch) {
@@ -26,8 +28,8 @@ std::tuple<Tensor, Tensor, Tensor> linear_qkv(const Tensor& x, const Tensor& q_w
   return {q, k, v};
 }
 
-std::tuple<Tensor, Tensor> linear_kv(const Tensor& x, const Tensor& k_weight, const OptionalTensor& k_bias,
-                                     const Tensor& v_weight, const OptionalTensor& v_bias, int64_t arch) {
+TensorPair linear_kv(const Tensor& x, const Tensor& k_weight, const OptionalTensor& k_bias,
+                     const Tensor& v_weight, const OptionalTensor& v_bias, int64_t arch) {
   GemmCall call(x, 0);
   Tensor k = call.project({"k_weight", k_weight, "k_bias", k_bias});
   Tensor v = call.project({"v_weight", v_weight, "v_bias", v_bias});
@@ -43,5 +45,22 @@ Tensor linear_glu(const Tensor& x, const Tensor& gate_weight, const OptionalTens
   call.run(arch);
   return out;
 }
+#endif
 
+const Op kOps[] = {
+    LTX_CUDA_OP(linear,
+                "(Tensor x, Tensor weight, Tensor? bias, int activation, Tensor? gate, Tensor? gate_table, "
+                "Tensor? residual, int arch) -> Tensor"),
+    LTX_CUDA_OP(linear_qkv,
+                "(Tensor x, Tensor q_weight, Tensor? q_bias, Tensor k_weight, Tensor? k_bias, "
+                "Tensor v_weight, Tensor? v_bias, int arch) -> (Tensor, Tensor, Tensor)"),
+    LTX_CUDA_OP(linear_kv,
+                "(Tensor x, Tensor k_weight, Tensor? k_bias, Tensor v_weight, Tensor? v_bias, int arch) "
+                "-> (Tensor, Tensor)"),
+    LTX_CUDA_OP(linear_glu,
+                "(Tensor x, Tensor gate_weight, Tensor? gate_bias, Tensor up_weight, Tensor? up_bias, "
+                "int activation, int arch) -> Tensor"),
+};
+
+}  // namespace
 }  // namespace ltx::bindings

@@ -8,8 +8,6 @@
 namespace ltx::bindings {
 namespace {
 
-constexpr int64_t kMaxCount = 1 << 30;  // leaves headroom in the kernels' 32-bit indices
-
 bool is_aligned(const void* data, int64_t row_bytes) {
   return (reinterpret_cast<uintptr_t>(data) | row_bytes) % kVectorBytes == 0;
 }
@@ -23,7 +21,8 @@ GemmCall::GemmCall(const Tensor& x, int64_t activation, std::optional<Dtype> fp8
           "is unknown");
   int64_t m = 1;
   for (size_t dim = 0; dim + 1 < sizes_.size(); ++dim) m *= sizes_[dim];
-  require(m <= kMaxCount && sizes_.back() <= kMaxCount, "x", "must have at most 2^30 rows and columns");
+  require(m <= gemm::kMaxMK && sizes_.back() <= gemm::kMaxMK, "x", "must have at most ", gemm::kMaxMK,
+          " rows and columns");
   require(!fp8_ || (sizes_.back() > 0 && sizes_.back() % 16 == 0), "x", "must end in a multiple of 16");
   p_.m = m;
   p_.k = sizes_.back() >> fp8_;
@@ -72,9 +71,9 @@ void GemmCall::run(int64_t arch) {
 
 gemm::Projection& GemmCall::add(const Layer& layer, std::optional<int64_t> n) {
   const auto& [weight_name, weight, bias_name, bias] = layer;
-  require(weight.dim() == 2 && weight.size(1) == p_.k << fp8_ && weight.size(0) <= kMaxCount / 4, weight_name,
-          "must be [N, K], with x's K");
-  if (n && weight.size(0) != *n) fail(weight_name, "must have " + std::to_string(*n) + " rows");
+  require(weight.dim() == 2 && weight.size(1) == p_.k << fp8_ && weight.size(0) <= gemm::kMaxMK / 4,
+          weight_name, "must be [N, K], with x's K");
+  if (n) require(weight.size(0) == *n, weight_name, "must have ", *n, " rows");
   gemm::Projection& projection = p_.projections[p_.count++];
   sizes_.back() = projection.n = weight.size(0);
   projection.weight = operand_of(weight_name, weight);
@@ -90,7 +89,8 @@ bool GemmCall::has_work() const {
   int64_t n = 0;
   for (int i = 0; i < p_.count; ++i) n += p_.projections[i].n;
   if (p_.m == 0 || n == 0) return false;
-  require(p_.m * n <= kMaxCount << 10, "x", "gives an output of more than 2^40 elements");
+  require(p_.m * n <= gemm::kMaxMK << 10, "x", "gives an output of more than ", gemm::kMaxMK << 10,
+          " elements");
   for (int i = 0; i < p_.count; ++i)
     require(p_.projections[i].n > 0, "weight", "must have rows if the others do");
   return true;

@@ -1,11 +1,13 @@
-#include "bindings/gemm_fp8.h"
-
+// GEMMs on e4m3 values with a scale for each row. All else is float16, or else bfloat16. An operand that
+// comes without scales is a 16-bit one, and is quantised first.
 #include "bindings/gemm_call.h"
+#include "bindings/library.h"
 #include "bindings/quantize.h"
 
 namespace ltx::bindings {
 namespace {
 
+#if defined(CUDA_KERNEL)
 // An operand of a GEMM, in e4m3.
 struct Rows {
   Tensor values, scales;
@@ -45,7 +47,7 @@ class Fp8GemmCall : GemmCall {
   }
 
   // Returns the output's e4m3 values and their scales.
-  std::tuple<Tensor, Tensor> project_to_fp8(const Fp8Layer& layer, const OptionalTensor& x_norms) {
+  TensorPair project_to_fp8(const Fp8Layer& layer, const OptionalTensor& x_norms) {
     gemm::Projection& projection = add(layer);
     add_scales(layer);
     require(projection.n > 0 && projection.n % 16 == 0, layer.weight_name, "must have a multiple of 16 rows");
@@ -81,10 +83,9 @@ class Fp8GemmCall : GemmCall {
   }
 
   const float* checked_floats(const char* name, const OptionalTensor& tensor, int64_t count) {
-    if (!tensor || dtype_of(name, *tensor) != Dtype::kFloat32 || !tensor->is_contiguous() ||
-        tensor->numel() != count) {
-      fail(name, "must be " + std::to_string(count) + " contiguous float32 values");
-    }
+    require(tensor && dtype_of(name, *tensor) == Dtype::kFloat32 && tensor->is_contiguous() &&
+                tensor->numel() == count,
+            name, "must be ", count, " contiguous float32 values");
     device_.require_here(name, *tensor);
     return static_cast<const float*>(held_.emplace_back(*tensor).const_data_ptr());
   }
@@ -92,8 +93,6 @@ class Fp8GemmCall : GemmCall {
   gemm::Fp8Params scaled_;
   std::vector<Tensor> held_;  // until the launch
 };
-
-}  // namespace
 
 Tensor linear_fp8(const Tensor& x, const OptionalTensor& x_scales, const Tensor& weight,
                   const OptionalTensor& weight_scales, const OptionalTensor& bias, int64_t activation,
@@ -135,11 +134,10 @@ Tensor linear_glu_fp8(const Tensor& x, const OptionalTensor& x_scales, const Ten
   return out;
 }
 
-std::tuple<Tensor, Tensor> linear_to_fp8(const Tensor& x, const OptionalTensor& x_scales,
-                                         const OptionalTensor& x_norms, const Tensor& weight,
-                                         const OptionalTensor& weight_scales,
-                                         const OptionalTensor& weight_norms, const OptionalTensor& bias,
-                                         int64_t activation, bool float16) {
+TensorPair linear_to_fp8(const Tensor& x, const OptionalTensor& x_scales, const OptionalTensor& x_norms,
+                         const Tensor& weight, const OptionalTensor& weight_scales,
+                         const OptionalTensor& weight_norms, const OptionalTensor& bias, int64_t activation,
+                         bool float16) {
   const Rows rows = Rows::of(x, x_scales, x_norms);
   Fp8GemmCall call(rows, activation, float16);
   auto out = call.project_to_fp8({"weight", Rows::of(weight, weight_scales, weight_norms), "bias", bias},
@@ -147,5 +145,25 @@ std::tuple<Tensor, Tensor> linear_to_fp8(const Tensor& x, const OptionalTensor& 
   call.run();
   return out;
 }
+#endif
 
+const Op kOps[] = {
+    LTX_CUDA_OP(linear_fp8,
+                "(Tensor x, Tensor? x_scales, Tensor weight, Tensor? weight_scales, Tensor? bias, "
+                "int activation, Tensor? gate, Tensor? gate_table, Tensor? residual, bool float16) "
+                "-> Tensor"),
+    LTX_CUDA_OP(linear_qkv_fp8,
+                "(Tensor x, Tensor? x_scales, Tensor q_weight, Tensor? q_scales, Tensor? q_bias, "
+                "Tensor k_weight, Tensor? k_scales, Tensor? k_bias, Tensor v_weight, Tensor? v_scales, "
+                "Tensor? v_bias, bool float16) -> (Tensor, Tensor, Tensor)"),
+    LTX_CUDA_OP(linear_glu_fp8,
+                "(Tensor x, Tensor? x_scales, Tensor gate_weight, Tensor? gate_scales, Tensor? gate_bias, "
+                "Tensor up_weight, Tensor? up_scales, Tensor? up_bias, int activation, bool float16) "
+                "-> Tensor"),
+    LTX_CUDA_OP(linear_to_fp8,
+                "(Tensor x, Tensor? x_scales, Tensor? x_norms, Tensor weight, Tensor? weight_scales, "
+                "Tensor? weight_norms, Tensor? bias, int activation, bool float16) -> (Tensor, Tensor)"),
+};
+
+}  // namespace
 }  // namespace ltx::bindings

@@ -1,14 +1,16 @@
-#include "bindings/qr.h"
-
+// QR of matrices [..., m, n], in fp32. An arch other than zero runs the kernels of an older card.
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
 
+#include "bindings/library.h"
+#include "bindings/tensor.h"
 #include "qr/api.h"
 
 namespace ltx::bindings {
 namespace {
 
+#if defined(CUDA_KERNEL)
 using ltx::qr::Matrices;
 
 enum Mode { kReduced, kComplete, kOnlyR };
@@ -83,15 +85,15 @@ class Factoring {
   Sizes batch_sizes_;
 };
 
-}  // namespace
-
-std::tuple<Tensor, Tensor> geqrf(const Tensor& a, int64_t arch) {
+// Returns the packed factors, and tau.
+TensorPair geqrf(const Tensor& a, int64_t arch) {
   Factoring factoring(a);
   Tensor tau = factoring.make(factoring.p.tau, std::nullopt, factoring.p.reflectors());
   return {factoring.run("geqrf", arch), tau};
 }
 
-std::tuple<Tensor, Tensor> qr(const Tensor& a, int64_t mode, int64_t arch) {
+// Returns Q and R. With kOnlyR, Q has shape [0].
+TensorPair qr(const Tensor& a, int64_t mode, int64_t arch) {
   require(mode >= kReduced && mode <= kOnlyR, "mode", "is unknown");
   Factoring factoring(a);
   ltx::qr::Params& p = factoring.p;
@@ -101,5 +103,12 @@ std::tuple<Tensor, Tensor> qr(const Tensor& a, int64_t mode, int64_t arch) {
   factoring.run("qr", arch);
   return {q, r};
 }
+#endif
 
+const Op kOps[] = {
+    LTX_CUDA_OP(geqrf, "(Tensor a, int arch) -> (Tensor, Tensor)"),
+    LTX_CUDA_OP(qr, "(Tensor a, int mode, int arch) -> (Tensor, Tensor)"),
+};
+
+}  // namespace
 }  // namespace ltx::bindings

@@ -1,17 +1,19 @@
+// The ops that write rows in FP8.
 #include "bindings/quantize.h"
-
+#include "bindings/library.h"
 #include "bindings/norm_inputs.h"
 #include "rowwise/plan.h"
 
 namespace ltx::bindings {
 namespace {
 
+#if defined(CUDA_KERNEL)
 Sizes quantizable_sizes(const Tensor& x) {
   const Sizes sizes = sizes_of(x);
   require(dtype_of("x", x) != Dtype::kFloat32, "x", "must be float16 or bfloat16");
   require(!sizes.empty() && sizes.back() > 0 && sizes.back() % 16 == 0 &&
               sizes.back() <= rowwise::kMaxQuantizedWidth,
-          "x", "must end in a multiple of 16, up to 32768");
+          "x", "must end in a multiple of 16, up to ", rowwise::kMaxQuantizedWidth);
   return sizes;
 }
 
@@ -44,33 +46,10 @@ QuantizedRows run_norm(const char* op, const Tensor& x, const NormInputs& in, do
   return out;
 }
 
-}  // namespace
-
-QuantizedRows quantize(const Tensor& x) {
-  const DeviceScope device("x", x);
-  const Sizes sizes = quantizable_sizes(x);
-  rowwise::QuantizeParams p;
-  QuantizedRows out = allocate_rows(x, sizes, &p.out);
-  if (x.numel() == 0) return out;
-
-  const auto lay_out = [&](const Tensor& rows) {
-    p.x = {};
-    RowLayout layout(device, sizes, RowLayout::Width::kLastDimension, {{"x", rows, &p.x}});
-    p.shape = layout.shape();
-    return layout;
-  };
-  RowLayout layout = lay_out(x);
-  OptionalTensor copy;
-  if (rowwise::plan_quantize(p).path != rowwise::Path::kResident) {
-    copy = contiguous_copy("x", x, sizes);
-    layout = lay_out(*copy);
-  }
-  check("quantize", rowwise::quantize ? rowwise::quantize(p, device.stream()) : Status{kMissingArch});
-  return out;
-}
-
+// As `quantize` of the matrices, one below the other.
 QuantizedRows quantize_stack(const std::vector<Tensor>& matrices) {
-  require(!matrices.empty() && matrices.size() <= rowwise::kMaxStackedMatrices, "matrices", "must be 1 to 8");
+  require(!matrices.empty() && matrices.size() <= rowwise::kMaxStackedMatrices, "matrices", "must be 1 to ",
+          rowwise::kMaxStackedMatrices);
   const Tensor& first = matrices.front();
   const DeviceScope device("matrices", first);
   rowwise::QuantizeStackParams p;
@@ -100,6 +79,7 @@ QuantizedRows rmsnorm_fp8(const Tensor& x, const OptionalTensor& weight, double 
   return run_norm("rmsnorm_fp8", x, in, eps);
 }
 
+// The sum comes last.
 std::tuple<Tensor, Tensor, Tensor, Tensor> add_rmsnorm_fp8(const Tensor& x, const Tensor& residual,
                                                            const OptionalTensor& weight, double eps) {
   require(residual.scalar_type() == x.scalar_type(), "residual", "must have the dtype of x");
@@ -118,5 +98,44 @@ QuantizedRows adaln_fp8(const Tensor& x, const Tensor& scale, const Tensor& scal
   in.shift = shift, in.shift_table = shift_table;
   return run_norm("adaln_fp8", x, in, eps);
 }
+#endif
+
+const Op kOps[] = {
+    LTX_CUDA_OP(quantize, "(Tensor x) -> (Tensor, Tensor, Tensor)"),
+    LTX_CUDA_OP(quantize_stack, "(Tensor[] matrices) -> (Tensor, Tensor, Tensor)"),
+    LTX_CUDA_OP(rmsnorm_fp8, "(Tensor x, Tensor? weight, float eps) -> (Tensor, Tensor, Tensor)"),
+    LTX_CUDA_OP(add_rmsnorm_fp8,
+                "(Tensor x, Tensor residual, Tensor? weight, float eps) -> (Tensor, Tensor, Tensor, Tensor)"),
+    LTX_CUDA_OP(adaln_fp8,
+                "(Tensor x, Tensor scale, Tensor scale_table, Tensor shift, Tensor shift_table, "
+                "Tensor? weight, float eps) -> (Tensor, Tensor, Tensor)"),
+};
+
+}  // namespace
+
+#if defined(CUDA_KERNEL)
+QuantizedRows quantize(const Tensor& x) {
+  const DeviceScope device("x", x);
+  const Sizes sizes = quantizable_sizes(x);
+  rowwise::QuantizeParams p;
+  QuantizedRows out = allocate_rows(x, sizes, &p.out);
+  if (x.numel() == 0) return out;
+
+  const auto lay_out = [&](const Tensor& rows) {
+    p.x = {};
+    RowLayout layout(device, sizes, RowLayout::Width::kLastDimension, {{"x", rows, &p.x}});
+    p.shape = layout.shape();
+    return layout;
+  };
+  RowLayout layout = lay_out(x);
+  OptionalTensor copy;
+  if (rowwise::plan_quantize(p).path != rowwise::Path::kResident) {
+    copy = contiguous_copy("x", x, sizes);
+    layout = lay_out(*copy);
+  }
+  check("quantize", rowwise::quantize ? rowwise::quantize(p, device.stream()) : Status{kMissingArch});
+  return out;
+}
+#endif
 
 }  // namespace ltx::bindings

@@ -27,7 +27,7 @@ int32_t torch_dtype(Dtype dtype) {
 }  // namespace
 
 void fail(const char* argument, const std::string& problem) {
-  // By its last word, ops/registration.py knows the error.
+  // By its last word, Python knows the error.
   throw std::invalid_argument(std::string(argument) + " " + problem + " (ltx-kernels)");
 }
 
@@ -75,7 +75,7 @@ Tensor allocate(const Tensor& like, const Sizes& sizes, std::optional<Dtype> dty
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), torch_dtype(type),
                                aoti_torch_device_type_cuda(), like.get_device_index(), &handle) != 0) {
-    // By these first words, ops/registration.py and batch-size finders know the error.
+    // By these first words, our Python and batch-size finders know the error.
     throw std::runtime_error("CUDA out of memory. ltx-kernels could not allocate " +
                              std::to_string(elements * size_of(type)) + " bytes");
   }

@@ -6,6 +6,7 @@
 
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "host/device_facts.h"
@@ -16,12 +17,31 @@ namespace ltx::bindings {
 
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
+using TensorPair = std::tuple<Tensor, Tensor>;
 using Sizes = std::vector<int64_t>;
 
 [[noreturn]] void fail(const char* argument, const std::string& problem);
 
-inline void require(bool condition, const char* argument, const char* problem) {
-  if (!condition) fail(argument, problem);
+inline std::string text_of(const char* words) {
+  return words;
+}
+
+inline std::string text_of(int64_t number) {
+  return std::to_string(number);
+}
+
+// The problem is words and numbers, which are put together only on failure.
+template <class... Parts>
+void require(bool condition, const char* argument, Parts... problem) {
+  if (!condition) fail(argument, (text_of(problem) + ...));
+}
+
+inline void require_dtype_of(const Tensor& first, const char* argument, const Tensor& tensor) {
+  require(tensor.scalar_type() == first.scalar_type(), argument, "must have the dtype of the first input");
+}
+
+inline TensorPair both(const std::pair<Tensor, OptionalTensor>& results) {
+  return {results.first, *results.second};
 }
 
 void check(const char* op, Status status);

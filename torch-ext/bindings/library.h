@@ -1,0 +1,42 @@
+// Registers ops. Python adds their CPU kernels, fakes and gradients.
+//
+// A binding file ends with `const Op kOps[] = {LTX_CUDA_OP(function, "(arguments) -> results"), ...}`. Both
+// variants compile it, so it keeps its CUDA functions under `#if defined(CUDA_KERNEL)`.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+
+#include <string>
+
+namespace ltx::bindings {
+
+// It differs in each build. Defined apart, so that a new build id recompiles no binding.
+extern const char kOpNamespace[];
+
+class Op {
+ public:
+  using Kernel = void (*)(StableIValue*, uint64_t, uint64_t);
+
+  Op(const char* name, const char* signature, const char* dispatch_key, Kernel kernel)
+      : schemas_(Library::Kind::FRAGMENT, kOpNamespace, nullptr, __FILE__, __LINE__),
+        kernels_(Library::Kind::IMPL, kOpNamespace, dispatch_key, __FILE__, __LINE__) {
+    schemas_.def((std::string(name) + signature).c_str());
+    if (kernel) kernels_.impl(name, kernel);
+  }
+
+ private:
+  using Library = torch::stable::detail::StableLibrary;
+
+  Library schemas_, kernels_;
+};
+
+}  // namespace ltx::bindings
+
+// For an op that takes no tensor.
+#define LTX_HOST_OP(name, signature) Op(#name, signature, "CompositeExplicitAutograd", TORCH_BOX(&name))
+
+#if defined(CUDA_KERNEL)
+#define LTX_CUDA_OP(name, signature) Op(#name, signature, "CUDA", TORCH_BOX(&name))
+#else
+#define LTX_CUDA_OP(name, signature) Op(#name, signature, "CUDA", nullptr)
+#endif
