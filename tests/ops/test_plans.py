@@ -1,4 +1,4 @@
-"""The choice of kernel for every GPU, with none at hand."""
+"""The kernels' limits, and the choice of kernel for every GPU, with none at hand."""
 
 import itertools
 
@@ -7,6 +7,7 @@ import pytest
 from tests.ops.linear_forms import ABREAST_TOKENS
 
 SIMT, MMA, WGMMA, DECODE, TCGEN05 = range(5)
+GEMV = DECODE
 OWN_KERNELS = {90: WGMMA, 100: TCGEN05}
 FP16, BF16, FP32 = range(3)
 # arch: (KB of shared memory for a block, multiprocessors)
@@ -22,23 +23,47 @@ GPUS = {
     120: (99, 170),
 }
 STATIC_SHARED_BYTES = 256
+LIMITS = {
+    "attention.max_head_dim": 256,
+    "conv.channel_multiple": 8,
+    "conv.max_channels": 2048,
+    "conv.max_taps": 27,
+    "decode.head_dim_multiple": 16,
+    "decode.max_k": 2**30,
+    "gemm.max_gemv_m": 16,
+    "rowwise.max_backward_elements": 2**32,
+    "rowwise.max_backward_row_bytes": 16384,
+    "rowwise.max_quantized_width": 32768,
+    "rowwise.max_stacked_matrices": 8,
+    "vector_bytes": 16,
+}
 
 
-def plan(k, arch, queries, size=128, dtype=FP16, batch=1, keys=8192):
-    return k._ops.ops.attention_plan(batch, queries, keys, 32, 8, size, dtype, arch, GPUS[arch][1])
+def test_limits(k):
+    assert {name: k._ops.ops.limit(name) for name in LIMITS} == LIMITS
+
+
+@pytest.mark.parametrize("name", ["", "attention", "vector_bytes "])
+def test_an_unknown_limit_is_an_error(k, name):
+    with pytest.raises((RuntimeError, ValueError), match="name is not that of a limit"):
+        k._ops.ops.limit(name)
+
+
+def plan(k, arch, queries, head_dim=128, dtype=FP16, batch=1, keys=8192):
+    return k._ops.ops.attention_plan(batch, queries, keys, 32, 8, head_dim, dtype, arch, GPUS[arch][1])
 
 
 @pytest.mark.parametrize("arch", GPUS)
 def test_plans_fit_the_shared_memory(k, arch):
-    for queries, size, dtype in itertools.product((1, 4096), range(8, 257, 8), (FP16, BF16, FP32)):
-        kernel, shared_bytes, _ = plan(k, arch, queries, size, dtype)
+    for queries, head_dim, dtype in itertools.product((1, 4096), range(8, 257, 8), (FP16, BF16, FP32)):
+        kernel, shared_bytes, _ = plan(k, arch, queries, head_dim, dtype)
         assert 0 < shared_bytes + STATIC_SHARED_BYTES * (kernel == DECODE) <= GPUS[arch][0] * 1024
 
 
 @pytest.mark.parametrize("arch", GPUS)
 def test_kernels_by_arch(k, arch):
     assert plan(k, arch, 4096)[0] == OWN_KERNELS.get(arch, MMA)
-    assert plan(k, arch, 4096, size=160)[0] == MMA
+    assert plan(k, arch, 4096, head_dim=160)[0] == MMA
     assert plan(k, arch, 1)[0] == DECODE
     assert plan(k, arch, 1, dtype=BF16)[0] == (SIMT if arch == 75 else DECODE)
     assert plan(k, arch, 4096, dtype=FP32)[0] == SIMT
@@ -51,36 +76,41 @@ def test_decode_splits_fill_the_gpu_only_where_the_batch_does_not(k, arch):
     assert plan(k, arch, 1, keys=60)[2] == 1
 
 
-def product_plan(k, arch, tokens, features=2048, depth=2048, dtype=FP16):
-    return k._ops.ops.linear_plan(tokens, features, depth, dtype, arch, GPUS[arch][1])
+def gemm_plan(k, arch, m, n=2048, inner=2048, dtype=FP16):
+    return k._ops.ops.linear_plan(m, n, inner, dtype, arch, GPUS[arch][1])
 
 
 @pytest.mark.parametrize("arch", GPUS)
-def test_product_kernels_by_arch_fit_the_shared_memory(k, arch):
-    for tokens in range(17, 9000, 97):
-        kernel, shared_bytes, _ = product_plan(k, arch, tokens)
+def test_gemm_kernels_by_arch_fit_the_shared_memory(k, arch):
+    for m in range(17, 9000, 97):
+        kernel, shared_bytes, _ = gemm_plan(k, arch, m)
         assert kernel == OWN_KERNELS.get(arch, MMA)
         assert 0 < shared_bytes <= GPUS[arch][0] * 1024
-    assert product_plan(k, arch, 1)[0] == product_plan(k, arch, 16, features=203)[0] == DECODE
-    assert product_plan(k, arch, 512, features=203)[0] == MMA
-    assert product_plan(k, arch, 512, depth=769)[0] == SIMT
-    assert product_plan(k, arch, 512, dtype=FP32)[0] == SIMT
-    assert (product_plan(k, arch, 512, dtype=BF16)[0] == SIMT) == (arch == 75)
+    assert gemm_plan(k, arch, 1)[0] == gemm_plan(k, arch, 16, n=203)[0] == GEMV
+    assert gemm_plan(k, arch, 512, n=203)[0] == MMA
+    assert gemm_plan(k, arch, 512, inner=769)[0] == SIMT
+    assert gemm_plan(k, arch, 512, dtype=FP32)[0] == SIMT
+    assert (gemm_plan(k, arch, 512, dtype=BF16)[0] == SIMT) == (arch == 75)
 
 
-def test_hopper_product_tiles_fill_the_last_round(k):
-    assert [product_plan(k, 90, tokens)[2] for tokens in (3000, 5376, 5632, 6144)] == [192, 168, 176, 192]
-    assert product_plan(k, 90, 1000)[2] == 128
+def test_the_gemv_takes_m_up_to_its_limit(k):
+    largest = k._ops.ops.limit("gemm.max_gemv_m")
+    assert [gemm_plan(k, 90, m)[0] for m in (largest, largest + 1)] == [GEMV, WGMMA]
 
 
-def test_blackwell_product_tiles_are_legal_and_fill_the_last_round(k):
-    assert {product_plan(k, 100, tokens)[2] for tokens in range(17, 9000, 7)} <= set(range(16, 257, 16))
-    # 74 pairs of blocks, and 8 units across the features: 9 tiles of tokens fill one round, and 27 three.
-    widths = [product_plan(k, 100, tokens)[2] for tokens in (9 * 48, 9 * 256, 27 * 208, 27 * 256)]
-    assert widths == [48, 256, 208, 256]
+def test_hopper_gemm_tiles_fill_the_last_wave(k):
+    assert [gemm_plan(k, 90, m)[2] for m in (3000, 5376, 5632, 6144)] == [192, 168, 176, 192]
+    assert gemm_plan(k, 90, 1000)[2] == 128
 
 
-def test_hopper_takes_two_tiles_abreast_for_long_sums(k):
-    units = [product_plan(k, 90, 2 * tokens, 2184, 4104)[2] for tokens in ABREAST_TOKENS]
+def test_blackwell_gemm_tiles_are_legal_and_fill_the_last_wave(k):
+    assert {gemm_plan(k, 100, m)[2] for m in range(17, 9000, 7)} <= set(range(16, 257, 16))
+    # 74 pairs of blocks, and 8 units along N: 9 tiles along M fill one wave, and 27 three.
+    tiles_m = [gemm_plan(k, 100, m)[2] for m in (9 * 48, 9 * 256, 27 * 208, 27 * 256)]
+    assert tiles_m == [48, 256, 208, 256]
+
+
+def test_hopper_is_cooperative_for_a_long_k(k):
+    units = [gemm_plan(k, 90, 2 * m, 2184, 4104)[2] for m in ABREAST_TOKENS]
     assert units == [2 * 168, 2 * 176, 2 * 192, 2 * 208]
-    assert all(product_plan(k, 90, 2 * tokens, 2184, 1024)[2] <= 192 for tokens in ABREAST_TOKENS)
+    assert all(gemm_plan(k, 90, 2 * m, 2184, 1024)[2] <= 192 for m in ABREAST_TOKENS)

@@ -4,11 +4,35 @@
 
 #include "attention/api.h"
 #include "bindings/library.h"
+#include "conv/api.h"
 #include "gemm/api.h"
 #include "qr/api.h"
+#include "rowwise/plan.h"
 
 namespace ltx::bindings {
 namespace {
+
+constexpr std::pair<const char*, int64_t> kLimits[] = {
+    {"attention.max_head_dim", attention::kMaxHeadDim},
+    {"conv.channel_multiple", conv::kChannelMultiple},
+    {"conv.max_channels", conv::kMaxChannels},
+    {"conv.max_taps", conv::kMaxTaps},
+    {"decode.head_dim_multiple", gemm::kAppendHeadDimMultiple},
+    {"decode.max_k", gemm::kMaxMK},
+    {"gemm.max_gemv_m", gemm::kMaxGemvM},
+    {"rowwise.max_backward_elements", rowwise::kMaxBackwardElements},
+    {"rowwise.max_backward_row_bytes", rowwise::kMaxResidentRowBytes},
+    {"rowwise.max_quantized_width", rowwise::kMaxQuantizedWidth},
+    {"rowwise.max_stacked_matrices", rowwise::kMaxStackedMatrices},
+    {"vector_bytes", kVectorBytes},
+};
+
+int64_t limit(std::string name) {
+  for (const auto& [known, value] : kLimits) {
+    if (name == known) return value;
+  }
+  throw std::invalid_argument("name is not that of a limit: " + name);
+}
 
 int64_t arch_limit() {
 #if defined(CUDA_KERNEL)
@@ -72,6 +96,7 @@ std::tuple<int64_t, int64_t, int64_t, int64_t> qr_plan(int64_t batch, int64_t ro
 }
 
 const Op kOps[] = {
+    LTX_HOST_OP(limit, "(str name) -> int"),
     LTX_HOST_OP(arch_limit, "() -> int"),
     LTX_HOST_OP(attention_plan,
                 "(int batch, int seqlen_q, int seqlen_k, int heads, int kv_heads, int head_dim, int dtype, "
