@@ -6,6 +6,7 @@
 #include "bindings/row_layout.h"
 #include "rowwise/plan.h"
 
+#pragma GCC visibility push(hidden)
 namespace ltx::bindings {
 
 // A backward op's inputs, as the kernels read them: in aligned vectors. What lies otherwise is copied, such
@@ -54,3 +55,4 @@ class BackwardInputs {
 };
 
 }  // namespace ltx::bindings
+#pragma GCC visibility pop

@@ -3,6 +3,7 @@
 #include "bindings/tensor.h"
 #include "gemm/api.h"
 
+#pragma GCC visibility push(hidden)
 namespace ltx::bindings {
 
 // A linear layer among an op's arguments.
@@ -47,3 +48,4 @@ class GemmCall {
 };
 
 }  // namespace ltx::bindings
+#pragma GCC visibility pop

@@ -8,6 +8,7 @@
 
 #include <string>
 
+#pragma GCC visibility push(hidden)
 namespace ltx::bindings {
 
 // It differs in each build. Defined apart, so that a new build id recompiles no binding.
@@ -31,6 +32,7 @@ class Op {
 };
 
 }  // namespace ltx::bindings
+#pragma GCC visibility pop
 
 // For an op that takes no tensor.
 #define LTX_HOST_OP(name, signature) Op(#name, signature, "CompositeExplicitAutograd", TORCH_BOX(&name))

@@ -2,6 +2,7 @@
 
 #include "bindings/row_layout.h"
 
+#pragma GCC visibility push(hidden)
 namespace ltx::bindings {
 
 // What a norm may take beside x.
@@ -28,3 +29,4 @@ struct NormInputs {
 };
 
 }  // namespace ltx::bindings
+#pragma GCC visibility pop

@@ -5,6 +5,7 @@
 #include "bindings/tensor.h"
 #include "rowwise/api.h"
 
+#pragma GCC visibility push(hidden)
 namespace ltx::bindings {
 
 // An op's argument, and the operand that is to describe it.
@@ -39,3 +40,4 @@ class RowLayout {
 void describe(const DeviceScope& device, const Sizes& sizes, const RowInput& input);
 
 }  // namespace ltx::bindings
+#pragma GCC visibility pop

@@ -13,6 +13,8 @@
 #include "host/dtype.h"
 #include "host/status.h"
 
+// Hidden, like the stable ABI's types that these hold. The Hub builder does not hide symbols by default.
+#pragma GCC visibility push(hidden)
 namespace ltx::bindings {
 
 using torch::stable::Tensor;
@@ -86,3 +88,4 @@ class DeviceScope {
 const int32_t* lengths_of(const DeviceScope& device, const Tensor& lengths, int64_t batch);
 
 }  // namespace ltx::bindings
+#pragma GCC visibility pop
