@@ -9,6 +9,8 @@ constexpr int kMaxBlockThreads = 1024;
 constexpr int kMaxResidentThreads = 512;  // more would leave each too few registers
 
 constexpr int kResidentVectors = 2;  // of a row, in each thread of a norm
+constexpr int kMaxResidentRowBytes = kMaxResidentThreads * kResidentVectors * kVectorBytes;
+constexpr int64_t kMaxBackwardElements = int64_t{1} << 32;  // their vectors are counted in 31 bits
 constexpr int kGroupRows = 4;
 constexpr int kQuantizeVectors = 4;
 constexpr int kMaxQuantizedWidth = kMaxBlockThreads * kQuantizeVectors * 8;
@@ -39,8 +41,8 @@ struct Plan {
 bool is_vectorizable(const Operand& operand, int lanes);
 
 // Whether 32-bit arithmetic can count `items`, or step through the rows of `operand`.
-bool is_narrow(int64_t items);
-bool is_narrow(const Operand& operand);
+bool fits_32_bits(int64_t items);
+bool fits_32_bits(const Operand& operand);
 
 Plan plan_norm(const NormParams& params);
 

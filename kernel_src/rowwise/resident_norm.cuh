@@ -50,7 +50,7 @@ __device__ __forceinline__ void write_result(const Params& p, const uint32_t (&r
   }
 }
 
-enum class Modulation { kNone, kPlain, kWithTables };
+enum class Modulation { kNone, kNoTables, kWithTables };
 
 template <class T_, bool kAdds_, bool kCenters_, Modulation kModulation>
 struct ResidentConfig {
@@ -77,7 +77,7 @@ __global__ __launch_bounds__(kMaxResidentThreads) void resident_norm(
   const auto index = grid.index(row);
   const Share<V> share(vectors, thread_row<uint32_t>() < grid.rows);
   const auto& at = share.at;
-  enter_grid();
+  pdl_launch_and_wait();
 
   Slice<T, V> input, residual, gain, offset;
   Slice<T, V> extra, more;  // the gate and its table; then the other two tables, or the weight
