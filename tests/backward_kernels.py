@@ -18,5 +18,5 @@ def running(k, runner, **options):
         with KERNELS.running(k, reverse=runner == "reversed", **options):
             yield "cpu"
     else:
-        with k.ops.paths.force("backward"):
+        with k.dispatch.paths.force("backward"):
             yield "cuda" if runner == "cuda" else "cpu"

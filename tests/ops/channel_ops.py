@@ -93,7 +93,7 @@ def arguments(name, dtype, device, shape=None):
 
 
 def call(k, name, given):
-    return getattr(k.ops.channels, name)(*given.values())
+    return getattr(k.ops.conv, name)(*given.values())
 
 
 def check(k, name, given):

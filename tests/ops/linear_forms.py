@@ -10,7 +10,7 @@ from tests.ops.row_ops import EXACT, PLAIN, random_tensor
 
 GELU, SILU = 1, 3
 # Two samples of these, at 2,184 features and a long sum, take each of Hopper's two-abreast tiles.
-ABREAST_TOKENS = (2213, 3743, 3925, 4242)
+COOPERATIVE_M = (2213, 3743, 3925, 4242)
 
 
 class Form(NamedTuple):

@@ -14,7 +14,7 @@ from tests.ops.fp8_forms import (
     check_attention,
     uneven,
 )
-from tests.ops.linear_forms import ABREAST_TOKENS
+from tests.ops.linear_forms import COOPERATIVE_M
 from tools.local import load_kernels
 
 pytestmark = [
@@ -83,7 +83,7 @@ def test_each_block_takes_many_tiles_of_each_size(k, form, tokens):
 
 
 @each_form
-@pytest.mark.parametrize("tokens", ABREAST_TOKENS[:3])
+@pytest.mark.parametrize("tokens", COOPERATIVE_M[:3])
 def test_tiles_abreast(k, form, tokens):
     form.check(k, Inputs.draw(k, (2, tokens, 2192, 16400), torch.bfloat16, "cuda"))
 

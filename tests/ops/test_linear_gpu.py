@@ -5,7 +5,7 @@ import torch
 
 from tests.accuracy import assert_accurate
 from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean
-from tests.ops.linear_forms import ABREAST_TOKENS, BY_NAME
+from tests.ops.linear_forms import BY_NAME, COOPERATIVE_M
 from tools.local import load_kernels
 
 pytestmark = pytest.mark.gpu
@@ -39,12 +39,12 @@ def test_each_block_takes_many_tiles_of_each_size(k, name, tokens, depth):
 
 
 @each_name
-@pytest.mark.parametrize("tokens", ABREAST_TOKENS)
+@pytest.mark.parametrize("tokens", COOPERATIVE_M)
 def test_tiles_abreast(k, name, tokens):
     form = BY_NAME[name]
     inputs = form.inputs((2, tokens, 2184, 8200), torch.bfloat16, "cuda")
     form.check(k, inputs)
-    if tokens == ABREAST_TOKENS[0] and name == "gate-token-table":
+    if tokens == COOPERATIVE_M[0] and name == "gate-token-table":
         assert_repeats(lambda *t: form.call(k, *t)[:, ::16].clone(), inputs)
 
 

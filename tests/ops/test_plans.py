@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.ops.linear_forms import ABREAST_TOKENS
+from tests.ops.linear_forms import COOPERATIVE_M
 
 SIMT, MMA, WGMMA, DECODE, TCGEN05 = range(5)
 GEMV = DECODE
@@ -111,6 +111,6 @@ def test_blackwell_gemm_tiles_are_legal_and_fill_the_last_wave(k):
 
 
 def test_hopper_is_cooperative_for_a_long_k(k):
-    units = [gemm_plan(k, 90, 2 * m, 2184, 4104)[2] for m in ABREAST_TOKENS]
+    units = [gemm_plan(k, 90, 2 * m, 2184, 4104)[2] for m in COOPERATIVE_M]
     assert units == [2 * 168, 2 * 176, 2 * 192, 2 * 208]
-    assert all(gemm_plan(k, 90, 2 * m, 2184, 1024)[2] <= 192 for m in ABREAST_TOKENS)
+    assert all(gemm_plan(k, 90, 2 * m, 2184, 1024)[2] <= 192 for m in COOPERATIVE_M)

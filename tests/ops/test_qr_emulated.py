@@ -97,6 +97,6 @@ def test_the_binding_checks_what_python_would(k):
     with QR.running(k):
         for a, mode in ((torch.ones(3), 0), (torch.ones(3, 3).double(), 0), (torch.ones(3, 3), 3)):
             with pytest.raises(ValueError, match=r"^(a|mode) "):
-                k.ops.qr._qr(a, mode, 0)
+                k.ops.qr.qr_op(a, mode, 0)
         with pytest.raises(ValueError, match=r"^a has too many"):
             k.geqrf(torch.ones(1, 1).expand(2**31, 1))

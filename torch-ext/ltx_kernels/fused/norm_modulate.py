@@ -78,7 +78,9 @@ class PendingNorm(Quantizable):
             terms = with_tables(x.like, x.gate, scale, shift)
             out, total = norms.add_adaln(x.update, x.like, *terms, weight, eps, centered)
         elif scale is not None and shift is not None:
-            return norms.adaln_op(value(x), *scale[:2], *shift[:2], weight, eps, centered)
+            is_paired = (scale.table is None) == (shift.table is None)
+            terms = [*scale[:2], *shift[:2]] if is_paired else with_tables(self.like, scale, shift)
+            return norms.adaln_op(value(x), *terms, weight, eps, centered)
         elif centered:
             return norms.layernorm_op(value(x), weight, bias, eps)
         elif self._has_update() and x.gate is None:

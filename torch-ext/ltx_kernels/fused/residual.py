@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..ops.norms import gated_add
@@ -70,8 +71,10 @@ class PendingResidual(Pending):
         residual, update, gate = self.like, self.update, self.gate
         if update is not None and gate is None:
             self.settle(residual + update)
-        elif update is not None and gate is not None:
+        elif update is not None and gate is not None and are_alike(residual, gate.values, gate.table):
             self.settle(gated_add(update, residual, *with_tables(residual, gate)))
+        elif update is not None and gate is not None:
+            self.settle(torch.addcmul(residual, update, summed(gate)).to(residual.dtype))
         return self.like
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch.limits import CHANNEL_MULTIPLE, MAX_CHANNELS, MAX_TAPS
+from . import checks
 from .activations import NO_ACTIVATION, SILU, activate
 from .norms import normalize
 from .registration import inference_op
@@ -45,12 +46,27 @@ def _total(x: Tensor, *others: Tensor | None) -> Tensor:
     return sum((each.float() for each in others if each is not None), x.float())
 
 
+def _check(x: Tensor, is_supported: bool, rule: str, **others: Tensor | None) -> None:
+    checks.require(is_supported, "x", rule)
+    for name, other in others.items():
+        if other is not None:
+            checks.same_dtype(name, other, x)
+
+
+def _check_video(x: Tensor, **others: Tensor | None) -> None:
+    rule = (
+        f"be [B, T, H, W, C], with a frame and a multiple of {CHANNEL_MULTIPLE} channels up to {MAX_CHANNELS}"
+    )
+    _check(x, x.dim() == 5 and x.shape[1] > 0 and supports(x.shape[4]), rule, **others)
+
+
 def _repeat_ends(video: Tensor, before: int, after: int) -> Tensor:
     return torch.cat([video[:, :1]] * before + [video] + [video[:, -1:]] * after, dim=1)
 
 
 @inference_op(_like_padded)
 def pad_frames(x: Tensor, bias: Tensor | None, residual: Tensor | None, before: int, after: int) -> Tensor:
+    _check_video(x, bias=bias, residual=residual)
     return _repeat_ends(_total(x, bias, residual).to(x.dtype), before, after)
 
 
@@ -68,6 +84,7 @@ def norm_pad_frames(
     return_sum: bool,
 ) -> tuple[Tensor, Tensor]:
     """Scale and shift broadcast to `[B, 1, 1, 1, C]`. The second result is the sum, or empty."""
+    _check_video(x, bias=bias, residual=residual, weight=weight, scale=scale, shift=shift)
     total = _total(x, bias, residual)
     values = normalize(total, weight, eps)
     if scale is not None:
@@ -80,6 +97,13 @@ def norm_pad_frames(
 @inference_op(_like_upsampled)
 def depth_to_space(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
     batch, frames, height, width, channels = x.shape
+    _check(
+        x,
+        supports_upsampling(channels),
+        f"have a multiple of {8 * CHANNEL_MULTIPLE} channels",
+        bias=bias,
+        residual=residual,
+    )
     repeated = None if residual is None else residual.tile(channels // residual.shape[-1])
     corners = _total(x, repeated, bias).unflatten(4, (channels // 8, 2, 2, 2)).permute(0, 1, 5, 2, 6, 3, 7, 4)
     shuffled = corners.reshape(batch, 2 * frames, 2 * height, 2 * width, channels // 8)
@@ -88,6 +112,8 @@ def depth_to_space(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> T
 
 @inference_op(_like_transposed)
 def transpose_filters(weight: Tensor) -> Tensor:
+    rule = f"have a multiple of {CHANNEL_MULTIPLE} channels, and up to {MAX_TAPS} taps"
+    checks.require(supports_filters(*weight.shape[1:]), "weight", rule)
     return weight.transpose(1, 2).clone(memory_format=torch.contiguous_format)
 
 
@@ -104,6 +130,14 @@ def group_norm(
     """x is `[B, C, ...]`; the offset, which is added first, broadcasts to `[B, C]`."""
     batch, channels = x.shape[:2]
     pixels = x.shape[2:].numel()
+    _check(
+        x,
+        groups > 0 and channels % groups == 0,
+        "have whole groups of channels",
+        offset=offset,
+        weight=weight,
+        bias=bias,
+    )
 
     def column(values: Tensor | None) -> Tensor | None:
         return None if values is None else values[..., None]

@@ -103,7 +103,8 @@ def rmsnorm_fp8(x: Tensor, weight: Tensor | None, eps: float) -> Rows:
 
 @inference_op(_like_rows_and_sum)
 def add_rmsnorm_fp8(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, ...]:
-    total = norms.gated_add.reference(x, residual, None, None)
+    checks.same_dtype("residual", residual, x)
+    total = x + residual
     return (*rmsnorm_fp8.reference(total, weight, eps), total)
 
 

@@ -70,6 +70,8 @@ def adaln(
 
 def normalize(x: Tensor, weight: Tensor | None, eps: float, centered: bool = False) -> Tensor:
     """In fp32, not yet rounded."""
+    if weight is not None:
+        checks.broadcasts("weight", weight, x.shape[-1:])
     values = x.float()
     if centered:
         values = values - values.mean(-1, keepdim=True)
@@ -326,9 +328,24 @@ def _gated_add_backward(grad: Tensor, *saved: Any) -> tuple[Tensor, ...]:
     return (grad_update, grad, *of_parameters)
 
 
-@op(gradient=_gated_add_gradient)
-def gated_add(x: Tensor, residual: Tensor, gate: Tensor | None, gate_table: Tensor | None) -> Tensor:
+def _sum(x: Tensor, residual: Tensor, gate: Tensor | None = None, gate_table: Tensor | None = None) -> Tensor:
+    checks.same_dtype("residual", residual, x)
+    checks.require((gate is None) == (gate_table is None), "gate_table", "come with gate")
+    _check_rows(x, residual=residual, gate=gate)
     return gate_and_add(x, gate, gate_table, residual).to(x.dtype)
+
+
+def _check_rows(x: Tensor, **operands: Tensor | None) -> None:
+    for name, operand in operands.items():
+        if operand is not None:
+            checks.broadcasts(name, operand, x.shape[-1:] if name.endswith("table") else x.shape)
+
+
+@op(gradient=_gated_add_gradient)
+def gated_add(x: Tensor, residual: Tensor, gate: Tensor, gate_table: Tensor) -> Tensor:
+    checks.same_dtype("gate", gate, x)
+    checks.same_dtype("gate_table", gate_table, x)
+    return _sum(x, residual, gate, gate_table)
 
 
 @op(gradient=_rmsnorm_gradient)
@@ -338,7 +355,7 @@ def rmsnorm_op(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 
 @op(like_first_two, gradient=_add_rmsnorm_gradient)
 def add_rmsnorm_op(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-    total = gated_add.reference(x, residual, None, None)
+    total = _sum(x, residual)
     return rmsnorm_op.reference(total, weight, eps), total
 
 
@@ -358,6 +375,8 @@ def adaln_op(
     eps: float,
     centered: bool,
 ) -> Tensor:
+    checks.require((scale_table is None) == (shift_table is None), "shift_table", "come with scale_table")
+    _check_rows(x, scale=scale, scale_table=scale_table, shift=shift, shift_table=shift_table)
     values = normalize(x, weight, eps, centered)
     return (values * (1 + _plus(scale, scale_table)) + _plus(shift, shift_table)).to(x.dtype)
 
@@ -376,5 +395,6 @@ def add_adaln(
     eps: float,
     centered: bool,
 ) -> tuple[Tensor, Tensor]:
-    total = gated_add.reference(x, residual, gate, gate_table)
+    checks.require(scale_table is not None, "scale_table", "be given")
+    total = _sum(x, residual, gate, gate_table)
     return adaln_op.reference(total, scale, scale_table, shift, shift_table, weight, eps, centered), total

@@ -134,6 +134,11 @@ def _norm_rope_qk_backward(
 def _rotate(values: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Interleaved tables may end in D/2: one value a pair."""
     half = values.shape[-1] // 2
+    checks.require(values.dim() == 4 and values.shape[3] % 2 == 0, "x", "be [B, S, H, D] with an even D")
+    for name, table in (("cos", cos), ("sin", sin)):
+        checks.broadcasts(
+            name, table, (*values.shape[:3], half if interleaved and cos.shape[-1] == half else 2 * half)
+        )
     if not interleaved:
         partners = torch.cat([-values[..., half:], values[..., :half]], dim=-1)
     else:
@@ -150,6 +155,7 @@ def rope_op(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 
 @op(like_first_two, gradient=_rope_qk_gradient)
 def rope_qk(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
+    checks.same_dtype("k", k, q)
     return rope_op.reference(q, cos, sin, interleaved), rope_op.reference(k, cos, sin, interleaved)
 
 
@@ -164,6 +170,7 @@ def norm_rope_qk(
     eps: float,
     interleaved: bool,
 ) -> tuple[Tensor, Tensor]:
+    checks.same_dtype("k", k, q)
     return (
         _rotate(normalize(q, q_weight, eps), cos, sin, interleaved).to(q.dtype),
         _rotate(normalize(k, k_weight, eps), cos, sin, interleaved).to(k.dtype),
