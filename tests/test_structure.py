@@ -45,3 +45,9 @@ def test_imports_go_one_way(layer):
 @pytest.mark.parametrize("path", sorted((PACKAGE / "models").rglob("*.py")), ids=lambda path: path.name)
 def test_no_family_names_a_kernel_a_card_or_a_precision(path):
     assert not CHOICES.findall(path.read_text())
+
+
+def test_every_op_that_the_runtime_names_exists(k):
+    """Only a GPU calls them."""
+    names = set(re.findall(r"\bops\.(\w+)\.default", (PACKAGE / "runtime" / "graphs.py").read_text()))
+    assert names and all(hasattr(k._ops.ops, name) for name in names)

@@ -46,7 +46,7 @@ def qkv(
         parts = [value(linear(module, layers[0], x)), *joint_linear(module, layers[1:], context)]
 
     def split(each: Tensor) -> Tensor:
-        return each.reshape(*each.shape[:2], heads, head_dim)
+        return each.view(each.shape[0], each.shape[1], heads, head_dim)
 
     norms = [module._modules[name] for name in spec.norms]
     if spec.norms_span_heads:

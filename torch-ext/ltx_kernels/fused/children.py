@@ -16,7 +16,7 @@ def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
     A child that only runs its patch takes what is pending, and may return such a thing.
     """
-    if is_idle_dropout(module):
+    if type(module) is nn.Dropout and is_idle_dropout(module):
         return args[0]
     mark = bare_mark(module)
     result = RUN_STOCK if mark is None else mark.forward(module, *args, **kwargs)

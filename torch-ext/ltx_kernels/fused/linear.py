@@ -153,7 +153,7 @@ def linear(owner: nn.Module, layer: nn.Module, x: Activation) -> Activation:
 def joint_linear(owner: nn.Module, layers: Sequence[nn.Module], x: Activation) -> Sequence[Tensor]:
     """Q, K and V, or K and V, of one input. The two are a context's, which is short and keeps its 16 bits."""
     parameters: Any = [plain_parameters(layer, nn.Linear) for layer in layers]
-    if any(each is None for each in parameters):
+    if not all(parameters):
         x = value(x)
         return [layer(x) for layer in layers]
     is_qkv = len(layers) == 3
@@ -161,9 +161,7 @@ def joint_linear(owner: nn.Module, layers: Sequence[nn.Module], x: Activation) -
     if isinstance(x, Quantized):
         return fp8.linear_qkv_fp8(*fp8_operands(x, layers, parameters), x.dtype == torch.float16)
     if is_ours:
-        return (gemm.linear_qkv if is_qkv else gemm.linear_kv)(
-            x, *[each for pair in parameters for each in pair]
-        )
+        return (gemm.linear_qkv if is_qkv else gemm.linear_kv)(x, *sum(parameters, ()))
     return [functional.linear(x, *pair) for pair in parameters]
 
 

@@ -83,7 +83,7 @@ def covers(rope: Rope | None, x: Activation) -> bool:
 
 
 def _spans(x: Tensor, span: int) -> Tensor:
-    return x if x.dim() == 4 and x.shape[3] == span else x.reshape(*x.shape[:2], -1, span)
+    return x if x.dim() == 4 and x.shape[3] == span else x.view(*x.shape[:2], -1, span)
 
 
 def _promoted(x: Tensor, rope: Rope) -> Tensor:

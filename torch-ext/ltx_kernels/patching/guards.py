@@ -17,7 +17,8 @@ from ..ops.attention import SDPA
 from ..ops.checks import DTYPES
 from .diversion import MARK
 from .marks import PatchMark, has_own_forward, runs_class_forward
-from .stock_code import Skip, StockCode, look_again, qualified_name, source_of, vetted
+from .trust import is_trusted, look_again, trust
+from .stock_code import Skip, StockCode, qualified_name, source_of, vetted
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
@@ -53,7 +54,7 @@ def are_alike(x: Tensor, *others: Tensor | None) -> bool:
             type(other) not in _PLAIN_TYPES or other.dtype != dtype or other.device != device
         ):
             return False
-    return is_plain_tensor(x)
+    return type(x) in _PLAIN_TYPES and dtype in DTYPES and (x.is_cuda or x.is_cpu)
 
 
 def are_beside(x: Tensor, *others: Tensor | None) -> bool:
@@ -93,7 +94,12 @@ def has_hooks(module: nn.Module, but_its_forward_hooks: bool = False) -> bool:
 
 def runs_stock(module: nn.Module) -> bool:
     """Calling the module runs its class's original `forward` and nothing else."""
-    return not has_hooks(module) and has_stock_code(module)
+    if is_trusted(module):
+        return type(module) in _CHILD_CODE
+    if has_hooks(module) or not has_stock_code(module):
+        return False
+    trust(module, _CHILD_CODE[type(module)])
+    return True
 
 
 def has_stock_code(module: nn.Module) -> bool:
@@ -114,7 +120,13 @@ def is_idle_dropout(module: Any) -> bool:
 
 def bare_mark(module: nn.Module) -> PatchMark | None:
     """The module's mark, if calling the module runs its patch and nothing else."""
-    return None if has_hooks(module) else mark_behind_hooks(module)
+    if is_trusted(module):
+        mark = module.__dict__.get(MARK)
+        return mark if type(mark) is PatchMark and type(module).forward is mark.entry else None
+    mark = None if has_hooks(module) else mark_behind_hooks(module)
+    if mark is not None:
+        trust(module, mark.code)
+    return mark
 
 
 def mark_behind_hooks(module: nn.Module) -> PatchMark | None:
@@ -134,7 +146,7 @@ def parameter(module: nn.Module, name: str) -> Any:
 
 def plain_parameters(layer: nn.Module, cls: type) -> tuple[Tensor, Tensor | None] | None:
     """The weight and the bias, if calling the layer does no more with them than `cls` does."""
-    if type(layer) is not cls or has_hooks(layer) or not has_stock_code(layer):
+    if type(layer) is not cls or not runs_stock(layer):
         return None
     parameters: Any = layer._parameters
     return (

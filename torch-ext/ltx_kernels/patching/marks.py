@@ -17,7 +17,8 @@ from .diversion import MARK, Mark, can_divert, divert, is_dispatcher
 from .hub_layers import is_hub_forward
 from .patch import RUN_STOCK, Patch
 from .pending import value
-from .stock_code import Skip, StockCode, defining_class, look_again, mirrored, source_of
+from .stock_code import Skip, StockCode, defining_class, mirrored, source_of
+from .trust import look_again
 
 # A parent's patch calls its child by the current names and does the Hub function's work, so it may skip
 # these. The decoding loop, which skips whole layers, asks for itself whether they are checkpointed.

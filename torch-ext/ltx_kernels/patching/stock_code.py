@@ -9,8 +9,8 @@ from itertools import repeat
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from .diversion import is_dispatcher, original
 
@@ -86,19 +86,19 @@ class StockCode:
     """What a function looks up: its class's methods, its file's helpers and PyTorch's functions."""
 
     def __init__(self, function: FunctionType, cls: type | None, methods: tuple[str, ...]) -> None:
-        self._cls, self._home = cls, source_of(function)
+        self.cls, self._home = cls, source_of(function)
         self._found: dict[tuple[Any, str], Any] = {(cls, name): getattr(cls, name) for name in methods}
         self._follow(function)
         self.places = tuple((holder, name, value) for (holder, name), value in self._found.items())
         self._holders, self._names = [key[0] for key in self._found], [key[1] for key in self._found]
         self._values = list(self._found.values())
-        self._methods = tuple(name for holder, name in self._found if holder is cls and name != "forward")
+        self.methods = tuple(name for holder, name in self._found if holder is cls and name != "forward")
 
     def _follow(self, function: FunctionType) -> None:
         for name in function.__code__.co_names:
-            method = inspect.getattr_static(self._cls, name, None) if self._cls else None
+            method = inspect.getattr_static(self.cls, name, None) if self.cls else None
             if name not in _MODULE_METHODS and isinstance(method, (FunctionType, staticmethod)):
-                self._add(self._cls, name)
+                self._add(self.cls, name)
         for path in _global_paths(function.__code__):
             holder: Any = sys.modules[self._home]
             for name in path:
@@ -124,31 +124,20 @@ class StockCode:
     def replaced(self, module: Any = None) -> str | None:
         """The first name that no longer leads where it did, be it through the module's class or its own."""
         for holder, name, value in self.places:
-            if getattr(type(module) if holder is self._cls else holder, name, None) is not value:
+            if getattr(type(module) if holder is self.cls else holder, name, None) is not value:
                 return name
-        for name in self._methods:
+        for name in self.methods:
             if name in module.__dict__:
                 return name
         return None
 
     def is_intact(self, module: Any = None) -> bool:
-        """Every child is asked, so outside torch.compile the loop is left to C, and runs once for a class."""
-        if torch.compiler.is_compiling() or (self._cls is not None and type(module) is not self._cls):
+        """As `replaced`, with the loops left to C where that can be."""
+        if is_dynamo_compiling() or (self.cls is not None and type(module) is not self.cls):
             return self.replaced(module) is None
-        if self not in _SEEN_INTACT:
-            if list(map(getattr, self._holders, self._names, repeat(None))) != self._values:
-                return False
-            _SEEN_INTACT.add(self)
-        return module is None or module.__dict__.keys().isdisjoint(self._methods)
-
-
-_SEEN_INTACT: set[StockCode] = set()
-
-
-def look_again() -> None:
-    """Whenever someone else's code calls ours."""
-    if not torch.compiler.is_compiling():
-        _SEEN_INTACT.clear()
+        return list(map(getattr, self._holders, self._names, repeat(None))) == self._values and (
+            module is None or module.__dict__.keys().isdisjoint(self.methods)
+        )
 
 
 class Skip(Exception):

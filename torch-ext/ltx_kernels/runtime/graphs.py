@@ -112,13 +112,13 @@ class Graph(Generic[Result]):
 def _record(launch: Callable[[], Result], device: torch.device) -> tuple[Result, Graph[Result] | None]:
     recorder, beside = _Recorder(), torch.empty(0, device=device)
     try:
-        ops.begin_graphs.default(beside)
+        ops.begin_recording.default(beside)
         result = recorder.run(launch)
     except BaseException:
-        if handle := ops.end_graphs.default(beside):
+        if handle := ops.end_recording.default(beside):
             ops.destroy_graph.default(handle)
         raise
-    handle = ops.end_graphs.default(beside)
+    handle = ops.end_recording.default(beside)
     graph = Graph(handle, beside, recorder.arena.buffers, result) if handle else None
     return result, graph if recorder.is_complete else None
 

@@ -16,9 +16,7 @@ SPEC = AttentionSpec(QKV)
 
 def _has_extras(attn: Any) -> bool:
     norms = (attn.spatial_norm, attn.group_norm, attn.norm_cross, attn.norm_q, attn.norm_k)
-    return (
-        any(each is not None for each in norms) or attn.residual_connection or attn.rescale_output_factor != 1
-    )
+    return norms != (None,) * 5 or attn.residual_connection or attn.rescale_output_factor != 1
 
 
 @attention_patch(

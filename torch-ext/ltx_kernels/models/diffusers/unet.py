@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...fused import call
 from ...fused.conv_block import IMAGE_PATH, group_norm, group_norm_activate
 from ...patching.patch import RUN_STOCK, Family, Patch, patch
 
@@ -29,7 +30,7 @@ def resnet(self: Any, input_tensor: Tensor, temb: Tensor, *args: Any, **kwargs: 
         return RUN_STOCK
     update = self.conv1(group_norm_activate(self.norm1, activation, x))
     offset = projection(temb if self.skip_time_act else activation(temb))
-    update = self.conv2(self.dropout(group_norm_activate(self.norm2, activation, update, offset)))
+    update = self.conv2(call(self.dropout, group_norm_activate(self.norm2, activation, update, offset)))
     total = (x if self.conv_shortcut is None else self.conv_shortcut(x)) + update
     return total if self.output_scale_factor == 1 else total / self.output_scale_factor
 

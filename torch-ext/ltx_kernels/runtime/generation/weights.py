@@ -14,7 +14,7 @@ from ...fused.linear import Parameters
 from ...fused.mlp import activation_of
 from ...ops import decode
 from ...patching.guards import are_alike, has_hooks, has_stock_code, is_stock_sdpa, mark_behind_hooks
-from ...patching.stock_code import look_again, qualified_name
+from ...patching.stock_code import qualified_name
 from . import coverage
 from .coverage import NotCovered, require
 
@@ -32,7 +32,6 @@ class Weights:
     """Aliases of the parameters: they follow changes in place, and keep the memory of replaced ones."""
 
     def __init__(self, model: Any) -> None:
-        look_again()
         self._model = model
         self.modules: list[nn.Module] = []  # all that the stock step would call
         self.parameters: list[Tensor] = []
