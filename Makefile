@@ -18,7 +18,7 @@ endif
 # Only the command line counts: conda and cross-compiling shells export an ARCH of their own.
 option = $(if $(and $(filter command,$(origin $(2))),$($(2))),$(1) $($(2)))
 
-NATIVE_SOURCES = $(shell find $(wildcard kernel_src torch-ext benchmarks tests) \
+NATIVE_SOURCES = $(shell find $(wildcard kernel_src torch-ext benchmarks tests tools) \
 	-name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
 CLANG_FORMAT = $(PYTHON) -c 'import clang_format; clang_format.clang_format()'
 

@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import PROJECT_ROOT
-from .build import BuildError, BuildOptions, build_into
+from .build import BuildError
 from .build.manifest import parse_version
-from .build.pipeline import cache_dir
+from .build.pipeline import BuildOptions, build_into, cache_dir
 from .build.toolchain import OLDEST_CUDA, Cuda, find_cuda, inspect_nvcc
 
 RELEASES = {"oldest": "{}.{}".format(*OLDEST_CUDA), "newest": "13.2"}

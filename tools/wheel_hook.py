@@ -13,9 +13,10 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 # hatchling loads this file by its path, outside any package.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from tools.build import BuildError, BuildOptions, build_variants
+from tools.build import BuildError
 from tools.build.generated import ops_module_for_either_torch
 from tools.build.manifest import parse_version, read_manifest
+from tools.build.pipeline import BuildOptions, build_variants
 from tools.build.sources import write_files
 from tools.build.toolchain import find_torch, needs_nvcc_wheels
 

@@ -21,8 +21,6 @@ from tools.build.manifest import Section
 from tools.build.sources import write_files
 from tools.build.toolchain import Cuda, Torch
 
-BINDING = "torch-ext/torch_binding.cpp"
-
 
 class Toy:
     def __init__(self, root):
@@ -31,7 +29,7 @@ class Toy:
     def build(self, *options, env=None):
         """Returns the files that were compiled."""
         output = python("-m", "tools.build", *options, cwd=self.root, env=env).stdout
-        return set(re.findall(r"^\[\d+/\d+\] \w+ (\S+)", output, re.MULTILINE))
+        return set(re.findall(r"^\[\d+/\d+\] (?:cpu|cuda) (.+)", output, re.MULTILINE))
 
     def error_of(self, *options, env=None):
         result = python("-m", "tools.build", *options, cwd=self.root, env=env, check=False)
@@ -116,7 +114,7 @@ class TestBuilds:
 
     def test_header_edit_reaches_the_binary(self, built):
         built.edit("kernel_src/tile.h", "64", "128")
-        assert built.build() == {"kernel_src/plan.cpp", BINDING}
+        assert built.build() == {"kernel_src/plan.cpp"}
         assert built.evaluate("k.ops.tile()", "cpu") == "128"
 
     @pytest.mark.parametrize(
@@ -131,18 +129,56 @@ class TestBuilds:
     def test_edit_changes_the_id_and_recompiles_little(self, built, name, old, new, recompiled):
         before = built.metadata("cuda")["id"]
         built.edit(name, old, new)
-        assert built.build("--backend", "cuda") == recompiled | {BINDING}
+        assert built.build("--backend", "cuda") == recompiled
         assert built.metadata("cuda")["id"] != before
 
     def test_one_arch_leaves_out_sections_and_evicts_nothing(self, built):
         full = built.metadata("cuda")
         assert full["backend"] == {"type": "cuda", "archs": ["7.5", "8.0", "9.0+PTX", "9.0a"]}
-        assert built.build("--arch", "75-ptx") == {"kernel_src/fill.cu", BINDING}
+        assert built.build("--arch", "75-ptx") == {"kernel_src/fill.cu"}
         assert built.metadata("cuda")["backend"]["archs"] == ["7.5+PTX"]
         assert built.metadata("cuda")["id"] != full["id"]
         assert built.evaluate("k.ops.has_sm90()", "cuda") == "False"
         assert built.build() == set()
         assert built.metadata("cuda")["id"] == full["id"]
+        assert built.build("--arch", "75-ptx", "--jobs", "1") == set()
+
+    def test_another_checkout_shares_the_objects(self, built, tmp_path):
+        other = write_toy(tmp_path / "other")
+        assert other.build(env={"LTX_KERNELS_CACHE": built.root / ".cache"}) == set()
+        assert other.metadata("cuda") == built.metadata("cuda")
+
+    def test_flags_that_nvcc_reads_by_itself_count(self, built):
+        compiled = built.build(env={"NVCC_APPEND_FLAGS": "-lineinfo"})
+        assert compiled == {"kernel_src/fill.cu", "kernel_src/sm90.cu"}
+
+    def test_two_builds_load_in_one_process(self, built):
+        first = shutil.copytree(built.variant("cpu"), built.root / "first")
+        built.edit("kernel_src/tile.h", "64", "128")
+        built.build("--backend", "cpu")
+        other = f"__import__('kernels').get_local_kernel(__import__('pathlib').Path({str(first)!r}))"
+        assert built.evaluate(f"k.ops.tile(), {other}.ops.tile()", "cpu") == "128 64"
+
+    def test_unlisted_device_header_is_an_error_every_time(self, built):
+        built.edit("build.toml", ', "kernel_src/device.cuh"', "")
+        for _ in range(2):
+            assert "fill.cu includes kernel_src/device.cuh, which build.toml does not" in built.error_of()
+
+    def test_spaces_and_dollars_stay_text(self, tmp_path):
+        toy = write_toy(tmp_path / "my $HOME toy")
+        source, header = "kernel_src/a $b.cpp", "kernel_src/c $d.h"
+        (toy.root / "kernel_src/plan.cpp").rename(toy.root / source)
+        (toy.root / "kernel_src/tile.h").rename(toy.root / header)
+        toy.edit(source, "tile.h", "c $d.h")
+        toy.edit(header, "64", "sizeof(TEXT)")
+        toy.edit("build.toml", "kernel_src/plan.cpp", source)
+        toy.edit("build.toml", "kernel_src/tile.h", header)
+        toy.edit("build.toml", "depends = []", "depends = []\ncxx-flags = ['-DTEXT=\"$in  $(x);\"']")
+        toy.build("--arch", "90")
+        assert toy.evaluate("k.ops.tile()", "cuda") == str(len("$in  $(x);") + 1)
+        assert toy.build("--arch", "90") == set()
+        toy.edit("build.toml", f', "{header}"', "")
+        assert f"{source} includes {header}, which" in toy.error_of("--arch", "90")
 
     def test_stale_files_go_and_strangers_stay(self, built):
         shutil.copytree(built.variant("cuda"), built.root / "build/torch-stable-abi210-cu999-x86_64-linux")
@@ -166,7 +202,7 @@ class TestBuilds:
     def test_verbose_reports_registers_from_the_cache(self, built):
         output = python("-m", "tools.build", "--verbose", "--out", "elsewhere", cwd=built.root).stdout
         assert re.search(r"Used \d+ registers", output)
-        assert not re.search(r"Compiling \d+ of", output)
+        assert "no work to do" in output
         assert_digest_is_right(built.variant("cuda", out="elsewhere"))
 
     def test_compile_error_is_shown_and_keeps_the_last_build(self, built):

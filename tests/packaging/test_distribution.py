@@ -5,17 +5,17 @@ import os
 import re
 import shutil
 import zipfile
+from dataclasses import replace
 
 import pytest
 
 from tests.packaging.commands import last_line, needs_module, needs_nvcc, pip_install, python, run
 from tools import PROJECT_ROOT
-from tools.build import BuildOptions, build_into
+from tools.build import ninja_build
 from tools.build.archs import Target, targets_of
-from tools.build.compiler import Compiler
 from tools.build.manifest import read_manifest
-from tools.build.pipeline import cache_dir
-from tools.build.plan import Planner
+from tools.build.pipeline import BuildOptions, build_into, cache_dir
+from tools.build.plan import plan_variant
 from tools.build.sources import Sources
 from tools.build.toolchain import find_toolchain
 
@@ -123,11 +123,13 @@ def test_sources_compile_as_cxx20():
     }
     units = {}
     for arch in sorted(archs):
-        planner = Planner(manifest, sources, toolchain, Target(arch, machine_code=False, ptx=True), 20)
-        for unit in planner.plan("cuda").units:
+        ptx = Target(arch, machine_code=False, ptx=True)
+        plan = plan_variant("cuda", manifest, sources, toolchain, ptx, standard=20)
+        for unit in plan.units:
             units.setdefault(unit.source, unit)
 
-    Compiler(toolchain, cache_dir(PROJECT_ROOT) / "objects", os.cpu_count(), False).compile([*units.values()])
+    plan = replace(plan, units=tuple(units.values()))
+    ninja_build.build(cache_dir(PROJECT_ROOT) / "ninja", sources, [plan], os.cpu_count(), verbose=False)
     assert set(units) >= {name for name in sources.native if name.endswith(".cu")}
 
 

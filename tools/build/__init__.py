@@ -2,6 +2,5 @@
 
 from .errors import BuildError
 from .flags import nvcc_command
-from .pipeline import BuildOptions, build_into, build_variants
 
-__all__ = ["BuildError", "BuildOptions", "build_into", "build_variants", "nvcc_command"]
+__all__ = ["BuildError", "nvcc_command"]

@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 from .. import PROJECT_ROOT
-from . import BuildError, BuildOptions, build_into
+from .errors import BuildError
+from .pipeline import BuildOptions, build_into
 
 
 def main(argv: list[str] | None = None) -> int:

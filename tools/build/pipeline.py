@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import PROJECT_ROOT
+from . import ninja_build
 from .archs import parse_arch_option
-from .compiler import Compiler
 from .errors import BuildError
 from .manifest import Manifest, parse_version, read_manifest
-from .plan import Planner
+from .plan import plan_variant
 from .sources import Sources
 from .toolchain import Cuda, Toolchain, find_toolchain
 from .variant import Variant, install
@@ -45,14 +45,16 @@ def build_variants(options: BuildOptions) -> list[Variant]:
     _check_torch(toolchain, manifest)
     if options.cuda:
         toolchain = replace(toolchain, cuda=options.cuda)
-    only_arch = parse_arch_option(options.arch, toolchain.cuda) if options.arch and toolchain.cuda else None
+    only = parse_arch_option(options.arch, toolchain.cuda) if options.arch and toolchain.cuda else None
 
-    planner = Planner(manifest, sources, toolchain, only_arch, options.cxx_standard)
-    plans = [planner.plan(backend) for backend in backends]
+    plans = [
+        plan_variant(each, manifest, sources, toolchain, only, options.cxx_standard) for each in backends
+    ]
     jobs = options.jobs or len(os.sched_getaffinity(0))
-    compiler = Compiler(toolchain, cache_dir(options.root) / "objects", jobs, options.verbose)
-    compiler.compile([unit for plan in plans for unit in plan.units])
-    return [Variant(manifest, plan, sources.python, compiler.link(plan)) for plan in plans]
+    binaries = ninja_build.build(cache_dir(options.root) / "ninja", sources, plans, jobs, options.verbose)
+    return [
+        Variant(manifest, plan, sources.python, binary) for plan, binary in zip(plans, binaries, strict=True)
+    ]
 
 
 def build_into(out: Path, options: BuildOptions) -> None:

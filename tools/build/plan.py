@@ -1,128 +1,73 @@
-"""Turns the manifest into the compilations that one variant needs, and names the result."""
+"""Turns the manifest into the compile and link commands of one variant, and names the result."""
 
 import hashlib
-import os
 import platform
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from . import flags
 from .archs import Target, targets_of
 from .errors import BuildError
-from .generated import ops_module
-from .manifest import Manifest, Section
+from .manifest import Manifest
 from .sources import Sources
 from .toolchain import Toolchain
-
-_ID_MACRO = "TORCH_EXTENSION_NAME"
-_COMPILED_SUFFIXES = (".cu", ".cpp", ".cc")
 
 
 @dataclass(frozen=True)
 class Unit:
-    """One compilation. Nothing in it names a folder of the machine, so checkouts can share a cache."""
-
-    backend: str
     source: str
-    flags: tuple[str, ...]
-    inputs: Mapping[str, bytes]
-    tool_versions: str
-
-    @property
-    def is_cuda(self) -> bool:
-        return self.source.endswith(".cu")
-
-    @property
-    def fingerprint(self) -> str:
-        return _fingerprint(self.source, self.flags, sorted(self.inputs.items()), self.tool_versions)
+    command: tuple[str, ...]
+    object: str  # In a folder named by the command, so that one arch's objects outlive another's build.
 
 
 @dataclass(frozen=True)
-class VariantPlan:
+class Plan:
     backend: str
     name: str
     build_id: str
     capabilities: tuple[str, ...]
     units: tuple[Unit, ...]
+    linker: tuple[str, ...]
+    link_flags: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Planner:
-    manifest: Manifest
-    sources: Sources
-    toolchain: Toolchain
-    only_arch: Target | None
-    cxx_standard: int
+def plan_variant(
+    backend: str, manifest: Manifest, sources: Sources, tools: Toolchain, only: Target | None, standard: int
+) -> Plan:
+    cuda = tools.cuda if backend == "cuda" else None
+    abi = manifest.stable_abi[backend]
+    shared = [*flags.defines(backend, abi), flags.NAME_DEFINE, *flags.system_include_flags(tools, backend)]
+    versions = (platform.machine(), tools.host.identity, tools.torch.release, cuda and cuda.identity)
+    cxx = [tools.host.path, *flags.cxx_flags(standard)]
 
-    def plan(self, backend: str) -> VariantPlan:
-        units: dict[str, Unit] = {}
-        capabilities: set[str] = set()
-        for section, targets in self._sections(backend):
-            for source in section.files:
-                if source.endswith(_COMPILED_SUFFIXES) and source not in units:
-                    units[source] = self._unit(backend, section, source, targets)
-                    if units[source].is_cuda:
-                        capabilities.update(target.capability for target in targets)
-        if backend == "cuda" and not capabilities:
-            raise BuildError("no section of build.toml has CUDA code for this arch and this nvcc")
+    units: dict[str, Unit] = {}
+    capabilities: set[str] = set()
+    for section in manifest.sections:
+        targets = targets_of(section, cuda, only) if cuda and section.backend == "cuda" else None
+        if section.backend not in (None, backend) or targets == []:
+            continue
+        for source in section.files:
+            if source.endswith(".cu") and cuda and targets:
+                gencodes = [flag for target in targets for flag in target.gencode_flags]
+                command = [*flags.nvcc(tools.host, cuda, standard), *gencodes, *section.cuda_flags]
+                key = (*versions, flags.nvcc_environment())
+                capabilities.update(target.capability for target in targets)
+            elif source.endswith((".cpp", ".cc")):
+                command, key = [*cxx, *section.cxx_flags], (*versions, [])
+            else:
+                continue
+            command += [*shared, *(f"-I{folder}" for folder in section.include_dirs)]
+            units.setdefault(source, Unit(source, tuple(command), f"../{_hash(command, key)}/{source}.o"))
+    if cuda and not capabilities:
+        raise BuildError("no section of build.toml has CUDA code for this arch and this nvcc")
 
-        name = self._variant_name(backend)
-        contents = _fingerprint(
-            name,
-            self.manifest,
-            [unit.fingerprint for unit in units.values()],
-            flags.link_flags(backend),
-            sorted(self.sources.python.items()),
-            ops_module(""),
-        )
-        build_id = f"_{self.manifest.python_name}_{backend}_{contents[:12]}"
-        named_units = tuple(_with_id(unit, build_id) for unit in units.values())
-        return VariantPlan(backend, name, build_id, tuple(sorted(capabilities)), named_units)
-
-    def _sections(self, backend: str) -> list[tuple[Section, list[Target]]]:
-        chosen: list[tuple[Section, list[Target]]] = []
-        for section in self.manifest.sections:
-            if section.backend == backend == "cuda" and self.toolchain.cuda:
-                if targets := targets_of(section, self.toolchain.cuda, self.only_arch):
-                    chosen.append((section, targets))
-            elif section.backend in (None, backend):
-                chosen.append((section, []))
-        return chosen
-
-    def _unit(self, backend: str, section: Section, source: str, targets: list[Target]) -> Unit:
-        inputs = self.sources.reachable_from(source, section.include_dirs)
-        versions = [platform.machine(), self.toolchain.host.identity, self.toolchain.torch.release]
-        if backend == "cuda" and self.toolchain.cuda:
-            versions.append(self.toolchain.cuda.identity)
-
-        if not source.endswith(".cu"):
-            own_flags = [*flags.cxx_flags(self.cxx_standard), *section.cxx_flags]
-        elif targets:
-            gencodes = [flag for target in targets for flag in target.gencode_flags]
-            own_flags = [*flags.nvcc_flags(self.cxx_standard), *gencodes, *section.cuda_flags]
-            # nvcc reads these itself.
-            versions += [os.environ.get(name, "") for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")]
-        else:
-            raise BuildError(f"[{section.name}] in build.toml lists {source}, but is not a cuda section")
-        own_flags += flags.defines(backend, self.manifest.stable_abi[backend])
-        own_flags += [f"-I{folder}" for folder in section.include_dirs]
-        return Unit(backend, source, tuple(own_flags), inputs, "\n".join(versions))
-
-    def _variant_name(self, backend: str) -> str:
-        device = backend
-        if backend == "cuda" and self.toolchain.cuda:
-            device = "cu{}{}".format(*self.toolchain.cuda.version)
-        major, minor = self.manifest.stable_abi[backend]
-        return f"torch-stable-abi{major}{minor}-{device}-{platform.machine()}-linux"
+    device = "cu{}{}".format(*cuda.version) if cuda else backend
+    name = f"torch-stable-abi{abi[0]}{abi[1]}-{device}-{platform.machine()}-linux"
+    link = tuple(flags.link_flags(cuda))
+    contents = _hash(name, manifest, units, link, sorted((sources.native | sources.python).items()))
+    build_id = f"_{manifest.python_name}_{backend}_{contents}"
+    linker = (*cxx, *shared, *flags.build_id_flags(build_id))
+    return Plan(backend, name, build_id, tuple(sorted(capabilities)), tuple(units.values()), linker, link)
 
 
-def _with_id(unit: Unit, build_id: str) -> Unit:
-    """Every edit changes the id, so only the units that use it are told it."""
-    code = (text for name, text in unit.inputs.items() if name != "torch-ext/registration.h")
-    if any(_ID_MACRO.encode() in text for text in code):
-        return replace(unit, flags=(*unit.flags, f"-D{_ID_MACRO}={build_id}"))
-    return unit
-
-
-def _fingerprint(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]

@@ -1,50 +1,43 @@
-"""A snapshot of the files that Nix would see, and which of them include which."""
+"""Reads the project's files, and writes folders of them."""
 
+import contextlib
+import fcntl
+import os
 import posixpath
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from .errors import BuildError
-from .generated import REGISTRATION_HEADER
 from .manifest import Manifest
-
-_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include\b[ \t]*(?:["<]([^">\n]+)[">])?', re.MULTILINE)
 
 
 class Sources:
-    """Read once, so that an edit made during a build cannot end up cached under the old contents."""
+    """Read once, so that the id, the binary and the package agree even if a file is edited meanwhile."""
 
     def __init__(self, root: Path, manifest: Manifest) -> None:
-        self._root = root
-        self.native = _read_listed_files(root, manifest)
-        self.native["torch-ext/registration.h"] = REGISTRATION_HEADER.encode()
-        self.python = _read_package(root, manifest)
+        package = root / manifest.package_dir
+        if not (package / "__init__.py").is_file():
+            raise BuildError(f"{manifest.package_dir}/__init__.py does not exist")
+        modules = (path for suffix in manifest.python_extensions for path in package.rglob(f"*.{suffix}"))
+        self.python = read_files(package, modules)
 
-    def reachable_from(self, source: str, include_dirs: Sequence[str]) -> dict[str, bytes]:
-        """The source and every project header that it includes, under any `#if` and for any arch."""
-        reached: dict[str, bytes] = {}
-        pending = [source]
-        while pending:
-            path = pending.pop()
-            if path in reached:
-                continue
-            reached[path] = self.native[path]
-            for name in _INCLUDE.findall(reached[path]):
-                if not name:  # `#include MACRO` could name any file.
-                    return dict(self.native)
-                if header := self._resolve(name.decode(), path, include_dirs):
-                    pending.append(header)
-        return reached
+        own = Path(__file__).parent / "native"
+        self.native = _read_listed_files(root, manifest) | {
+            "torch-ext/registration.h": (own / "registration.h").read_bytes(),
+            "torch-ext/build_id.cpp": (own / "build_id.cpp").read_bytes(),
+        }
+        # Nix would not see these. The compilers do, so that their depfiles can name the one to list.
+        folders = {name.split("/")[0] for name in self.native}
+        nearby = (
+            path for name in folders for path in (root / name).rglob("*") if package not in path.parents
+        )
+        self.unlisted = {
+            name: text for name, text in read_files(root, nearby).items() if name not in self.native
+        }
 
-    def _resolve(self, name: str, includer: str, include_dirs: Sequence[str]) -> str | None:
-        for folder in (posixpath.dirname(includer), *include_dirs):
-            path = posixpath.normpath(posixpath.join(folder, name))
-            if path in self.native:
-                return path
-            if (self._root / path).is_file():
-                raise BuildError(f"{includer} includes {path}, which build.toml does not list")
-        return None
+
+def read_files(folder: Path, paths: Iterable[Path]) -> dict[str, bytes]:
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -52,6 +45,17 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(contents)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _read_listed_files(root: Path, manifest: Manifest) -> dict[str, bytes]:
@@ -65,16 +69,7 @@ def _read_listed_files(root: Path, manifest: Manifest) -> dict[str, bytes]:
                 raise BuildError(f"{where}, which does not exist")
             if name.endswith(".cu") and name in files:
                 raise BuildError(f"{where} again; a .cu file belongs to one section")
+            if name.endswith(".cu") and section.backend != "cuda":
+                raise BuildError(f"{where}, but is not a cuda section")
             files[name] = (root / name).read_bytes()
     return files
-
-
-def _read_package(root: Path, manifest: Manifest) -> dict[str, bytes]:
-    package = root / manifest.package_dir
-    if not (package / "__init__.py").is_file():
-        raise BuildError(f"{manifest.package_dir}/__init__.py does not exist")
-    return {
-        path.relative_to(package).as_posix(): path.read_bytes()
-        for extension in manifest.python_extensions
-        for path in package.rglob(f"*.{extension}")
-    }

@@ -1,27 +1,24 @@
 """Assembles a variant's files and puts them in the output folder."""
 
 import base64
-import contextlib
-import fcntl
 import hashlib
 import json
-import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from .generated import ops_module
 from .manifest import Manifest
-from .plan import VariantPlan
-from .sources import write_files
+from .plan import Plan
+from .sources import locked, read_files, write_files
 
 
 @dataclass(frozen=True)
 class Variant:
     manifest: Manifest
-    plan: VariantPlan
+    plan: Plan
     python_files: Mapping[str, bytes]
     binary: bytes
 
@@ -51,11 +48,11 @@ def install(variant: Variant, out: Path) -> bool:
     """Makes `variant` the only one of its backend in `out`. Returns whether anything had to change."""
     files = variant.hub_files()
     destination = out / variant.plan.name
-    out.mkdir(parents=True, exist_ok=True)
-    with _locked(out):
+    with locked(out):
         # get_kernel could prefer a leftover from another CUDA release to this build.
         replaced = {folder for folder in out.glob("torch*") if _is_same_kind(folder, variant)}
-        if replaced == {destination} and _read_files(destination) == files:
+        present = (path for path in destination.rglob("*") if path.parent.name != "__pycache__")
+        if replaced == {destination} and read_files(destination, present) == files:
             return False
         if destination.exists():
             replaced.add(destination)
@@ -77,21 +74,3 @@ def _is_same_kind(folder: Path, variant: Variant) -> bool:
         )
     except (OSError, ValueError, KeyError):
         return False
-
-
-def _read_files(folder: Path) -> dict[str, bytes]:
-    return {
-        path.relative_to(folder).as_posix(): path.read_bytes()
-        for path in folder.rglob("*")
-        if path.is_file() and path.parent.name != "__pycache__"
-    }
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
