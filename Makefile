@@ -1,6 +1,6 @@
 # Every target sets up .venv first. PYTHON=python3 uses an existing environment and installs nothing.
 #
-#   make demo
+#   make demo    builds only what this machine runs
 #   make test [ARGS="-k rope -x"]
 #   make build [ARCH=90 | ARCH=75-ptx | BACKEND=cpu]    demo, test and bench take these too
 #   make bench [FILTER=rmsnorm] [ARGS="--jobs 16 --resume"]
@@ -17,6 +17,7 @@ endif
 
 # Only the command line counts: conda and cross-compiling shells export an ARCH of their own.
 option = $(if $(and $(filter command,$(origin $(2))),$($(2))),$(1) $($(2)))
+BUILD_OPTIONS = $(strip $(call option,--arch,ARCH) $(call option,--backend,BACKEND))
 
 NATIVE_SOURCES = $(shell find $(wildcard kernel_src torch-ext benchmarks tests tools) \
 	-name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
@@ -26,10 +27,12 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 .PHONY: build demo test test-old-pair test-old-cuda test-new-cuda bench publish lint format clean
 
-build: $(call installed,dev nvcc)
-	$(PYTHON) -m tools.build $(call option,--arch,ARCH) $(call option,--backend,BACKEND)
+build: $(call installed,dev $(if $(filter cpu,$(BUILD_OPTIONS)),,nvcc))
+	$(PYTHON) -m tools.build $(BUILD_OPTIONS)
 
-demo: build
+demo: $(call installed,dev)
+	@options=$(if $(BUILD_OPTIONS),,$$($(PYTHON) -m tools.this_machine)) && \
+		$(MAKE) --no-print-directory build $$options
 	$(PYTHON) examples/demo.py
 
 test: build

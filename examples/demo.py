@@ -22,6 +22,10 @@ PROMPT = "What is a GPU? Answer in one sentence."
 DENOISING_STEPS = 2
 MEMORY_FOR_LTX_2B = 12 * GIB  # 8 for the weights in fp32, and room for the activations
 LINE_WIDTH = 100
+FP32_ROUNDING = 1e-4  # With --dtype float32 the stock model's error is zero.
+ERROR_MARGIN = 1.25  # The results match if the patched model's error is at most this times the stock one's.
+
+Work = dict[str, tuple[Callable[[], object], int]]  # by the label of its row: a call, and its steps
 
 
 class Workload(NamedTuple):
@@ -44,7 +48,7 @@ QUICK = Workload("tiny", 8, 8, 2, "tiny", frames=9, height=64, width=96, repeats
 
 class Measured(NamedTuple):
     output: Tensor
-    seconds: dict[str, float]  # by the label of its row
+    seconds: dict[str, float]  # by the label of its row; empty with no GPU
 
 
 def choose_workload(runtime: Runtime, quick: bool) -> Workload:
@@ -69,18 +73,29 @@ def relative_l2(output: Tensor, exact: Tensor) -> float:
     return float((output.double() - exact.double()).norm() / exact.double().norm())
 
 
-def show_comparison(runtime: Runtime, what: str, stock: Measured, patched: Measured, exact: Tensor) -> None:
-    errors = [f"{relative_l2(each.output, exact):.2e}" for each in (stock, patched)]
+def time_on_gpu(runtime: Runtime, repeats: int, work: Work) -> dict[str, float]:
+    """Seconds per step. A CPU runs no kernel, so it is not timed."""
+    if not runtime.on_gpu:
+        return {}
+    return {label: runtime.median_seconds(call, repeats) / steps for label, (call, steps) in work.items()}
+
+
+def show_comparison(what: str, stock: Measured, patched: Measured, exact: Tensor) -> None:
+    errors = [relative_l2(each.output, exact) for each in (stock, patched)]
     rows = [
-        ("", "stock", "patched", "speed-up" if runtime.on_gpu else ""),
-        (f"error of the {what} against fp32", errors[0], errors[1], ""),
+        ("", "stock", "patched", "speed-up" if stock.seconds else ""),
+        (f"error of the {what} against fp32", f"{errors[0]:.2e}", f"{errors[1]:.2e}", ""),
     ]
     for label, before in stock.seconds.items():
         after = patched.seconds[label]
-        rows.append((label, duration(before), duration(after), f"{before / after:.2f}x" * runtime.on_gpu))
+        rows.append((label, duration(before), duration(after), f"{before / after:.2f}x"))
     print()
     for label, *cells in rows:
         print(f"  {label:<36}{''.join(f'{cell:>12}' for cell in cells)}".rstrip(), flush=True)
+    if errors[1] <= max(ERROR_MARGIN * errors[0], FP32_ROUNDING):
+        print(f"\nThe {what} match: the patched model is about as close to fp32 as the stock one, or closer.")
+    else:
+        print(f"\nThe {what} DIFFER: the patched model is further from fp32 than the stock one.")
 
 
 def load_language_model(name: str | None, runtime: Runtime, workload: Workload) -> LanguageModel:
@@ -115,14 +130,11 @@ def compare_language_model(
         llm.generate(prompt[:, :1], max_new_tokens=workload.decode_tokens, eos_token_id=None)
 
     def measure(text: Tensor) -> Measured:
-        work: dict[str, tuple[Callable[[], None], int]] = {
+        work: Work = {
             f"prefill of {prefill_tokens:,} tokens": (prefill, 1),
             "generation, per token": (decode, workload.decode_tokens),
         }
-        seconds = {
-            label: runtime.median_seconds(call, workload.repeats) / count
-            for label, (call, count) in work.items()
-        }
+        seconds = time_on_gpu(runtime, workload.repeats, work)
         return Measured(model(text).logits, seconds)
 
     show("Prompt", PROMPT)
@@ -138,7 +150,7 @@ def compare_language_model(
     patched = measure(text)
 
     kernels.unpatch(model)
-    show_comparison(runtime, "logits", stock, patched, model.float()(text).logits)
+    show_comparison("logits", stock, patched, model.float()(text).logits)
 
 
 def compare_ltx_video(kernels: ModuleType, runtime: Runtime, workload: Workload) -> None:
@@ -163,8 +175,8 @@ def compare_ltx_video(kernels: ModuleType, runtime: Runtime, workload: Workload)
         ).frames
 
     def measure() -> Measured:
-        seconds = runtime.median_seconds(denoise, workload.repeats) / DENOISING_STEPS
-        return Measured(denoise(), {"denoising, per step": seconds})
+        seconds = time_on_gpu(runtime, workload.repeats, {"denoising, per step": (denoise, DENOISING_STEPS)})
+        return Measured(denoise(), seconds)
 
     stock = measure()
     print(f"\n{kernels.patch(pipe)}", flush=True)
@@ -173,7 +185,7 @@ def compare_ltx_video(kernels: ModuleType, runtime: Runtime, workload: Workload)
     kernels.unpatch(pipe)
     pipe.transformer.float()
     prompt.update({name: value.float() for name, value in prompt.items() if value.is_floating_point()})
-    show_comparison(runtime, "latents", stock, patched, denoise())
+    show_comparison("latents", stock, patched, denoise())
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -209,9 +221,10 @@ def main(args: argparse.Namespace) -> None:
 
     heading("Notes")
     print("Errors are relative L2 distances from the stock model run in fp32.")
-    print(f"Times are warm, synchronised medians of {workload.repeats} runs, without torch.compile.")
-    if not runtime.on_gpu:
-        print("No GPU was used: the PyTorch reference ran, not the CUDA kernels. No speed-up is claimed.")
+    if runtime.on_gpu:
+        print(f"Times are warm, synchronised medians of {workload.repeats} runs, without torch.compile.")
+    else:
+        print("No GPU was used: the PyTorch reference ran, not the CUDA kernels, so nothing was timed.")
     print("Next: examples/generate_text.py --help, examples/generate_video.py --help, make bench")
 
 

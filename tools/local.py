@@ -19,6 +19,10 @@ def use_local_build() -> Path:
         if repo_id == REPO_ID:
             return Path(named_folder)
     folder = Path(os.environ.get("LTX_KERNELS_BUILD") or PROJECT_ROOT / "build").absolute()
+    # Under a CUDA torch, get_kernel takes the CPU variant only if it is given that variant's own folder.
+    variants = [metadata.parent for metadata in folder.glob("*/metadata.json")]
+    if len(variants) == 1 and "-cpu-" in variants[0].name:
+        folder = variants[0]
     os.environ["LOCAL_KERNELS"] = ":".join([*entries, f"{REPO_ID}={folder}"])
     return folder
 

@@ -15,8 +15,10 @@ def assert_compares_both_models(output, device):
         stock, patched = map(float, re.search(rf"{what} against fp32 +(\S+) +(\S+)", output).groups())
         assert 0 < stock < 0.1
         assert 0 < patched <= 1.25 * stock
+        assert f"The {what} match" in output
     speed_ups = re.findall(r"[\d.]+ m?s +[\d.]+ m?s( +[\d.]+x)?$", output, re.MULTILINE)
-    assert list(map(bool, speed_ups)) == [device == "cuda"] * 3
+    assert list(map(bool, speed_ups)) == ([True] * 3 if device == "cuda" else [])
+    assert bool(re.search(r"speed-up|Times are", output)) == (device == "cuda")
     assert ("the PyTorch reference ran" in output) == (device == "cpu")
 
 

@@ -106,6 +106,11 @@ class TestBuilds:
         answer = built.evaluate("k.ops.tile(), k.ops.has_sm90(), k.add_op_namespace_prefix('f')", backend)
         assert answer == f"64 {has_sm90} {prefix}::f"
 
+    def test_lone_cpu_variant_loads_under_a_cuda_torch(self, built):
+        shutil.rmtree(built.variant("cuda"))
+        script = "import torch, tools.local; torch.version.cuda = '13.0'; print(tools.local.load_kernels().__name__)"
+        assert last_line(python("-c", script, cwd=built.root)) == built.metadata("cpu")["id"]
+
     def test_nothing_is_redone_without_an_edit(self, built):
         (built.root / "kernel_src/tile.h").touch()
         before = built.variant("cuda").stat().st_ino
