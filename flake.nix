@@ -1,8 +1,8 @@
 {
   description = "CUDA kernels for LTX-Video and Llama-family models";
 
-  # This revision reads build.toml's edition 5; later ones want edition 6.
-  inputs.kernel-builder.url = "github:huggingface/kernels/8ac69fc542a4306eade0759ef7c45b4f2ae57df0";
+  # The builder reads one edition of build.toml; this revision's is 6.
+  inputs.kernel-builder.url = "github:huggingface/kernels/a1d9aafba45ffa25e80da5a938684164fb4be741";
 
   outputs =
     { self, kernel-builder }:

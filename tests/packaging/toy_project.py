@@ -5,7 +5,7 @@ FILES = {
 [general]
 name = "toy-kernels"
 version = 1
-edition = 5
+edition = 6
 license = "Apache-2.0"
 backends = ["cpu", "cuda"]
 
@@ -21,20 +21,20 @@ cpu = "2.10"
 cuda = "2.10"
 
 [kernel.plan]
-backend = "cpu"
+language = "cpp-cpu"
 depends = []
 include = ["kernel_src"]
 src = ["kernel_src/plan.cpp", "kernel_src/api.h", "kernel_src/tile.h"]
 
 [kernel.portable]
-backend = "cuda"
+language = "cpp-cuda"
 depends = []
 include = ["kernel_src"]
 cuda-capabilities = ["7.5", "8.0", "9.0+PTX"]
 src = ["kernel_src/plan.cpp", "kernel_src/fill.cu", "kernel_src/device.cuh"]
 
 [kernel.hopper]
-backend = "cuda"
+language = "cpp-cuda"
 depends = []
 cuda-capabilities = ["9.0a"]
 src = ["kernel_src/sm90.cu"]

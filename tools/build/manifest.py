@@ -75,7 +75,8 @@ def _parse_manifest(toml: dict[str, Any]) -> Manifest:
     if isinstance(abi, str):
         abi = dict.fromkeys(general["backends"], abi)
     kernels = [
-        _parse_section(f"kernel.{name}", table["backend"], table) for name, table in toml["kernel"].items()
+        _parse_section(f"kernel.{name}", table["language"].removeprefix("cpp-"), table)
+        for name, table in toml["kernel"].items()
     ]
     return Manifest(
         name=general["name"],
