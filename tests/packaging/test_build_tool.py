@@ -108,8 +108,9 @@ class TestBuilds:
 
     def test_lone_cpu_variant_loads_under_a_cuda_torch(self, built):
         shutil.rmtree(built.variant("cuda"))
-        script = "import torch, tools.local; torch.version.cuda = '13.0'; print(tools.local.load_kernels().__name__)"
-        assert last_line(python("-c", script, cwd=built.root)) == built.metadata("cpu")["id"]
+        script = "import torch, tools.local; torch.version.cuda = '13.0'; k = tools.local.load_kernels()"
+        result = python("-c", f"{script}; print(k.__name__)", cwd=built.root)
+        assert last_line(result) == built.metadata("cpu")["id"]
 
     def test_nothing_is_redone_without_an_edit(self, built):
         (built.root / "kernel_src/tile.h").touch()
