@@ -18,7 +18,7 @@ def assert_compares_both_models(output, device):
         assert f"The {what} match" in output
     speed_ups = re.findall(r"[\d.]+ m?s +[\d.]+ m?s( +[\d.]+x)?$", output, re.MULTILINE)
     assert list(map(bool, speed_ups)) == ([True] * 3 if device == "cuda" else [])
-    assert bool(re.search(r"speed-up|Times are", output)) == (device == "cuda")
+    assert bool(re.search(r"patched +speed-up|Times are", output)) == (device == "cuda")
     assert ("the PyTorch reference ran" in output) == (device == "cpu")
 
 
