@@ -154,6 +154,6 @@ def test_flake_hands_the_project_to_the_builder(tmp_path):
     seen = json.loads(next(line for line in result.stdout.splitlines() if line.startswith("{")))
     assert seen["isFlake"]
     assert seen["uploader"] == {"type": "app", "program": "/builder/bin/kernel-builder"}
-    assert seen["toml"]["general"]["edition"] == 5  # What the pinned builder reads.
+    assert seen["toml"]["general"]["edition"] == 6  # What the pinned builder reads.
     assert seen["toml"]["general"]["hub"]["repo-id"] == MANIFEST.repo_id
     assert (set(seen["listed"]), seen["missing"]) == (LISTED, [])
