@@ -41,7 +41,7 @@ test: build
 # The newer huggingface_hub registers a pytest plugin that the older one, laid over it, does not have.
 test-old-pair: build $(OLD_PAIR)/.installed
 	PYTHONPATH="$(CURDIR)/$(OLD_PAIR):$$PYTHONPATH" $(PYTHON) -m pytest -p no:huggingface_hub \
-		tests/models tests/packaging/test_hub_loading.py $(ARGS)
+		tests/models tests/patching tests/fused tests/runtime tests/dispatch tests/packaging/test_hub_loading.py $(ARGS)
 
 test-old-cuda: $(call installed,dev)
 	$(PYTHON) -m tools.hub_cuda oldest $(ARGS)

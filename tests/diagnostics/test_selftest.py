@@ -178,7 +178,7 @@ def test_wrong_arguments(k, name, value):
 
 def test_the_command_fails_with_a_broken_install(k, tmp_path):
     package = shutil.copytree(Path(k.__file__).parent, tmp_path / "ltx_kernels")
-    with (package / "reference" / "fp8.py").open("a") as file:
+    with (package / "ops" / "fp8.py").open("a") as file:
         file.write("\n_round = lambda scaled: (-scaled).to(E4M3)\n")
     settings = (PROJECT_ROOT / "pyproject.toml").read_text()
     module, function = re.search(r'^ltx-kernels = "(.+):(.+)"', settings, re.MULTILINE).groups()

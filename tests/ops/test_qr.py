@@ -175,8 +175,7 @@ def test_a_gpu_without_the_path_gets_pytorchs_result(k, device, monkeypatch):
 )
 def test_which_shapes_a_gpu_leaves_to_pytorch(k, monkeypatch, major, shape, is_routed):
     monkeypatch.setattr(k.dispatch.paths, "major", lambda gpu: major)
-    a = SimpleNamespace(is_cuda=True, shape=shape, device=torch.device("cuda", 0))
-    assert k.dispatch.rules.takes_our_qr(a) != is_routed
+    assert k.dispatch.rules.is_qr_faster_in_pytorch(torch.empty(shape, device="meta")) == is_routed
 
 
 def plan(k, arch, batch, rows, columns, q_columns=0):

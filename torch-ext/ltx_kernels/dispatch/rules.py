@@ -29,8 +29,8 @@ class Precision(enum.Enum):
 TUNED_HEAD_DIMS = (64, 128)
 # With fewer, a GEMM has too few tiles for a kernel with no split-K.
 MIN_GEMM_M, MIN_GEMM_OUTPUTS = 1024, 1024 * 2048
-# Several layers in one launch have more tiles, and save launches too.
-MIN_JOINT_M, MIN_JOINT_OUTPUTS = 128, 256 * 4096
+# Several layers in one launch save launches, which is what counts at these sizes.
+MIN_JOINT_M, MIN_JOINT_OUTPUTS = 128, 128 * 512
 MIN_CPU_M = 32  # the reference widens the weights on every call
 MAX_REPLAYED_WORK = 12_000 * 2048**2  # M times the width squared: about 2 ms a block
 
@@ -97,16 +97,19 @@ def short_step() -> Iterator[None]:
         _IS_SHORT_STEP.reset(token)
 
 
+def is_qr_faster_in_pytorch(a: Tensor) -> bool:
+    *batch, rows, columns = a.shape
+    if paths.major(a.device) == paths.HOPPER:
+        is_too_tall = rows > MAX_HOPPER_ROWS or min(rows, columns) > MAX_HOPPER_REFLECTORS
+    else:
+        is_too_tall = rows > MAX_OTHER_ROWS
+    return is_too_tall and math.prod(batch) < MIN_TALL_BATCH
+
+
 def takes_our_qr(a: Tensor) -> bool:
-    if a.is_cuda and not paths.is_forced("qr"):
-        *batch, rows, columns = a.shape
-        if paths.major(a.device) == paths.HOPPER:
-            is_too_tall = rows > MAX_HOPPER_ROWS or min(rows, columns) > MAX_HOPPER_REFLECTORS
-        else:
-            is_too_tall = rows > MAX_OTHER_ROWS
-        if is_too_tall and math.prod(batch) < MIN_TALL_BATCH:
-            return False
-    return paths.takes("qr", a.device)
+    return paths.takes("qr", a.device) and not (
+        a.is_cuda and not paths.is_forced("qr") and is_qr_faster_in_pytorch(a)
+    )
 
 
 def fp8_skip_reason(gpu: torch.device) -> str | None:

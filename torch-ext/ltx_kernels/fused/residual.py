@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..ops.norms import gated_add
 from ..patching.guards import are_alike, are_beside
-from ..patching.pending import Activation, Pending, value
+from ..patching.pending import Activation, Pending, like, value
 from .linear import PendingLinear
 
 
@@ -42,7 +42,10 @@ def fits(x: Tensor, modulation: Modulation) -> bool:
     """Whether a kernel, whose result has x's shape and dtype, gives what the model does."""
     values, table, in_fp32 = modulation
     is_uniform = are_beside(x, values, table) if in_fp32 else are_alike(x, values, table)
-    return is_uniform and values.dim() == x.dim() and values.shape[0] <= x.shape[0]
+    if not is_uniform or values.dim() != 3 or x.dim() != 3:
+        return False
+    (samples, tokens, width), sizes = values.shape, x.shape
+    return (samples == 1 or samples == sizes[0]) and (tokens == 1 or tokens == sizes[1]) and width == sizes[2]
 
 
 def with_tables(x: Tensor, *terms: Modulation | None) -> list[Tensor | None]:
@@ -82,7 +85,7 @@ def add(
     x: Activation, update: Activation, gate: Modulation | None = None, *, is_last_use: bool = False
 ) -> Any:
     """`x + gate * update`. With `is_last_use`, nothing reads x later, so a GEMM may accumulate into it."""
-    if isinstance(update, PendingLinear) and update.is_open():
+    if isinstance(update, PendingLinear) and update.is_open() and (gate is None or fits(like(x), gate)):
         terms = (None, None) if gate is None else gate[:2]
         total = update.onto(x, terms, lambda: is_last_use and isinstance(x, PendingResidual) and x.is_private)
         if total is not None:

@@ -17,8 +17,8 @@ from ..ops.attention import SDPA
 from ..ops.checks import DTYPES
 from .diversion import MARK
 from .marks import PatchMark, has_own_forward, runs_class_forward
-from .trust import is_trusted, look_again, trust
 from .stock_code import Skip, StockCode, qualified_name, source_of, vetted
+from .trust import is_trusted, look_again, trust
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
