@@ -149,6 +149,9 @@ def test_it_compiles_whole(k, where, subject):
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     for length in (3, 4):
         assert torch.equal(subject.run(compiled, where, length), subject.run(ours, where, length))
+    in_fp8 = subject.run(compiled, where)
+    k.patch(ours)
+    assert not torch.equal(subject.run(compiled, where), in_fp8)
 
 
 def assert_skipped(k, model, device, reason):

@@ -216,18 +216,19 @@ def test_compiles_whole_at_two_lengths(k, device, subject, backend):
 
 @before_and_after
 @torch.no_grad()
-def test_a_compiled_model_follows_patch_and_unpatch(k, subject, patch_first):
+def test_a_compiled_model_follows_patch_and_unpatch(k, device, subject, patch_first):
     def run():
         ran.clear()
-        return subject.run(compiled, "cpu")
+        return subject.run(compiled, device)
 
     def noting_our_ops(graph, inputs):
         ours = [node for node in graph.graph.nodes if "_ltx_kernels" in str(node.target)]
         return lambda *arguments: (ran.extend(ours), graph(*arguments))[1]
 
     torch.compiler.reset()
-    model, ran = subject.build("cpu"), []
-    expected = subject.run(model, "cpu")
+    model, other, ran = subject.build(device), subject.build(device), []
+    k.patch(other)  # so that the classes do not change
+    expected = subject.run(model, device)
     if patch_first:
         k.patch(model, strict=True)
     compiled = torch.compile(model, fullgraph=True, backend=noting_our_ops)

@@ -73,14 +73,21 @@ def test_strict_notices_a_replacement(k, monkeypatch, holder, name, replacement,
     assert_matches(LLAMA.run(ours, "cpu"), LLAMA.run(stock, "cpu"))
 
 
+@pytest.mark.parametrize("child", [None, "mlp", "mlp.up_proj"])
 @torch.no_grad()
-def test_a_compiled_model_follows_a_replacement(k, monkeypatch):
+def test_a_compiled_model_follows_a_replacement(k, device, monkeypatch, child):
     torch.compiler.reset()
-    stock = LLAMA.build("cpu")
-    compiled = torch.compile(patched_copy(k, stock), fullgraph=True, backend="eager")
-    LLAMA.run(compiled, "cpu")
-    monkeypatch.setattr(modeling_llama, "rotate_half", modeling_glm.rotate_half)
-    assert_matches(LLAMA.run(compiled, "cpu"), LLAMA.run(stock, "cpu"))
+    stock = Llama(num_hidden_layers=1).build(device)
+    ours = patched_copy(k, stock)
+    compiled = torch.compile(ours, fullgraph=True, backend="eager")
+    LLAMA.run(compiled, device)
+    if child is None:
+        monkeypatch.setattr(modeling_llama, "rotate_half", modeling_glm.rotate_half)
+    else:
+        for model in (ours, stock):
+            module = model.model.layers[0].get_submodule(child)
+            module.forward = lambda x, inner=module.forward: inner(x) / 2
+    assert_matches(LLAMA.run(compiled, device), LLAMA.run(stock, device))
 
 
 @pytest.mark.parametrize(

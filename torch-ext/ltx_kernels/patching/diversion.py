@@ -13,6 +13,7 @@ from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
 MARK = "_ltx_kernels"  # the one attribute that a patched module gains
@@ -33,8 +34,11 @@ def original(function: Any) -> Any:
 
 @functools.cache
 def _dispatcher(stock: Any) -> Any:
+    key, is_traced = MARK, torch.compiler.is_dynamo_compiling  # it will not have this file's globals
+
     def dispatch(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        mark = self.__dict__.get("_ltx_kernels")
+        # A failing `getattr` is slow, but torch.compile guards no lookup in `__dict__`.
+        mark = getattr(self, key, None) if is_traced() else self.__dict__.get(key)
         if mark is None or mark.stock is not stock:
             return stock(self, *args, **kwargs)
         return mark.run(self, *args, **kwargs)

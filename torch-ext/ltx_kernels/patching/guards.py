@@ -107,10 +107,8 @@ def has_stock_code(module: nn.Module) -> bool:
     if code is None or not code.is_intact(module):
         return False
     # A Hub layer may be a linear layer of another precision; an activation is what it is.
-    return "forward" not in module.__dict__ or (
-        has_own_forward(module)
-        if getattr(module, "kernel_layer_name", "") == "SiLU"
-        else runs_class_forward(module)
+    return runs_class_forward(module) or (
+        getattr(module, "kernel_layer_name", "") == "SiLU" and has_own_forward(module)
     )
 
 
@@ -131,11 +129,10 @@ def bare_mark(module: nn.Module) -> PatchMark | None:
 
 def mark_behind_hooks(module: nn.Module) -> PatchMark | None:
     """As `bare_mark`, for a caller that looks at PyTorch's hooks itself."""
-    mark = module.__dict__.get(MARK)
-    if not isinstance(mark, PatchMark) or type(module).forward is not mark.entry:
+    mark = getattr(module, MARK, None)
+    if type(mark) is not PatchMark or type(module).forward is not mark.entry:
         return None
-    is_own = "forward" not in module.__dict__ or has_own_forward(module)
-    return mark if is_own and mark.code.is_intact(module) else None
+    return mark if has_own_forward(module) and mark.code.is_intact(module) else None
 
 
 def parameter(module: nn.Module, name: str) -> Any:

@@ -83,9 +83,7 @@ def is_class_forward(module: nn.Module, forward: object) -> bool:
 
 
 def runs_class_forward(module: nn.Module) -> bool:
-    if "forward" not in module.__dict__:
-        return True
-    forward = module.forward
+    forward = module.forward  # torch.compile guards this lookup, and none in `__dict__`
     if isinstance(forward, MethodType) and forward.__func__ is type(module).forward:
         return forward.__self__ is module
     return not torch.compiler.is_compiling() and is_class_forward(module, forward)
