@@ -32,7 +32,7 @@ extern "C" __attribute__((visibility("default"))) const char* run(void* const* t
   p.seqlen_q = sizes[3], p.seqlen_k = sizes[4], p.head_dim = sizes[5];
   p.window = sizes[6] ? p.seqlen_k : 0;
   p.dtype = Dtype::kBFloat16;
-  p.scale = 1.0f / std::sqrt(p.head_dim);
+  p.scale = SoftmaxScale::of(1 / std::sqrt(p.head_dim));
   const auto contiguous = [&](const void* data, int64_t tokens, int64_t heads) {
     return Heads{data, tokens * heads * p.head_dim, heads * p.head_dim, p.head_dim};
   };

@@ -1,6 +1,7 @@
 // softmax(scale * q k^T + mask) v. A query that sees no key gets zeros, and a log-sum-exp of -inf.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "host/device_facts.h"
@@ -26,6 +27,17 @@ struct Mask {
   Dtype dtype = Dtype::kFloat32;  // of an additive mask
 };
 
+// For a softmax in base 2. Made on the host, it is an operand from the constant bank and takes no register.
+struct SoftmaxScale {
+  float usual = 1.0f;
+  float exact = 1.0f;  // the next power of two, for huge scores: see ScoreScale
+
+  static SoftmaxScale of(double scale) {
+    const float usual = scale * M_LOG2E;
+    return {usual, static_cast<float>(std::exp2(std::ceil(std::log2(double{usual}))))};
+  }
+};
+
 // Only `seqlen_k` may be zero.
 struct Params {
   Heads q, k, v;
@@ -38,7 +50,7 @@ struct Params {
   float* workspace = nullptr;   // Plan::workspace_floats
   int batch = 0, seqlen_q = 0, seqlen_k = 0, heads = 0, kv_heads = 0, head_dim = 0;
   Dtype dtype = Dtype::kFloat32;
-  float scale = 1.0f;
+  SoftmaxScale scale;
   // A query sees this many keys, ending at its own; the last query's is the last valid key.
   // Zero means that it sees all; causal attention is a window of `seqlen_k`.
   int window = 0;

@@ -109,7 +109,8 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
       mask_outside(scores[0], tile * kBlockN, keys.key_range(places[0].x), keys.key_range(places[1].x));
     }
     uint32_t probs[1][kBlockN / 4];
-    if (!softmax.try_lazy_step(scores[0], probs[0])) softmax.step(scores[0], scale, probs[0]).apply(out[0]);
+    if (!softmax.try_lazy_step(scores[0], scale, probs[0]))
+      softmax.step(scores[0], scale, probs[0]).apply(out[0]);
     warp_gemm_nn<T>(out, probs, tile_at(stage, 1));
     __syncwarp();
     load(stage, tile + kStages * kWarps);

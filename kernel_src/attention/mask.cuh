@@ -105,7 +105,7 @@ __device__ __forceinline__ void add_mask(float (&scores)[N], const Params& p, in
     for (int i = 0; i < N; ++i) {
       const float bias =
           (row_of(i) ? lower_row : upper_row).bias(mask, min(own + column_of(i), p.seqlen_k - 1));
-      scores[i] = fmaf(scores[i], p.scale * kLog2E, bias);
+      scores[i] = fmaf(scores[i], p.scale.usual, bias);
     }
   };
   p.mask.boolean ? add(true) : add(false);

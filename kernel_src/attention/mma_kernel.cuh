@@ -12,9 +12,9 @@ namespace ltx::attention {
 // Each arch's source needs kernels of its own, under its own symbols.
 namespace {
 
-template <class T, class Tiles, bool kMasked>
-__global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void mma_attention(
-    const __grid_constant__ Params p, const __grid_constant__ TileScheduler scheduler) {
+// Unless kScalesFirst, it scales inside the softmax; for huge scores that is wrong, and it returns false.
+template <class T, class Tiles, bool kMasked, bool kScalesFirst>
+__device__ __forceinline__ bool attend(const Params& p, const TileScheduler& scheduler) {
   constexpr int D = Tiles::kHeadDim, M = Tiles::kRowTiles, kBlockN = Tiles::kBlockN;
   constexpr int kThreads = Tiles::kWarps * kWarpSize;
   extern __shared__ __align__(128) char mma_memory[];
@@ -42,7 +42,7 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void mma_attention(
   const auto query_fragment = [&](int m, int step, uint32_t (&to)[4]) {
     ptx::ldmatrix(to, q.in_block(own_queries, m, step));
   };
-  const ScoreScale scale(p, kMasked);
+  const UniformScale scale{kScalesFirst ? 1.0f : p.scale.usual};
   Softmax<T> softmax[M];
   float out[M][D / 2] = {};
 
@@ -68,6 +68,8 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void mma_attention(
           return MaskRow(p.mask, work.sample, work.head, min(at, p.seqlen_q - 1));
         };
         add_mask(scores[m], p, tile * kBlockN, row(query), row(query + 8));
+      } else if constexpr (kScalesFirst) {
+        RowFactors{{p.scale.usual, p.scale.usual}}.apply(scores[m]);
       }
       if (at_edge) mask_outside(scores[m], tile * kBlockN, keys.key_range(query), keys.key_range(query + 8));
     }
@@ -87,7 +89,7 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void mma_attention(
   for (int m = 0; m < M; ++m) {
     softmax[m].finalize().apply(out[m]);
     softmax[m].write_lse_rows(p, work.sample, work.head, first_query + m * kWarpRows + thread_first_row(),
-                              scale);
+                              ScoreScale(p, true));
 #pragma unroll
     for (int i = 0; i < D / 2; i += 2) {
       char* chunk = at(m * kWarpRows + 8 * row_of(i) + thread_first_row(), column_of(i) / 8);
@@ -101,6 +103,24 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void mma_attention(
     T* to = static_cast<T*>(p.out) + output_row(p, work.sample, first_query + row, work.head) * p.head_dim;
     ptx::store_global(to + 8 * chunk, *reinterpret_cast<const uint4*>(at(row, chunk)),
                       first_query + row < p.seqlen_q && 8 * chunk < p.head_dim);
+  }
+  static_assert(M <= 2);
+  return kScalesFirst || !__syncthreads_or(softmax[0].has_huge_max() || softmax[M - 1].has_huge_max());
+}
+
+// Inlined, it would keep values alive through the usual main loop, which has no register to spare.
+template <class T, class Tiles>
+__device__ __noinline__ void attend_to_huge_scores(const Params& p, const TileScheduler& scheduler) {
+  attend<T, Tiles, false, true>(p, scheduler);
+}
+
+template <class T, class Tiles, bool kMasked>
+__global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void mma_attention(
+    const __grid_constant__ Params p, const __grid_constant__ TileScheduler scheduler) {
+  if constexpr (kMasked) {
+    attend<T, Tiles, true, true>(p, scheduler);
+  } else if (!attend<T, Tiles, false, false>(p, scheduler)) {
+    attend_to_huge_scores<T, Tiles>(p, scheduler);
   }
 }
 

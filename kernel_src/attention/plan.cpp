@@ -39,7 +39,7 @@ Plan make_plan(const Params& p, const DeviceFacts& device) {
   Plan plan;
   plan.turing = device.arch < 80;
   // The tensor-core kernels scale after they take the maximum.
-  if (!has_tensor_cores(device, p.dtype) || p.seqlen_k == 0 || !(p.scale > 0.0f)) {
+  if (!has_tensor_cores(device, p.dtype) || p.seqlen_k == 0 || !(p.scale.usual > 0.0f)) {
     plan.padded_head_dim = kMaxHeadDim;
     plan.shared_bytes = SimtTiles::kSharedBytes;
     return plan;

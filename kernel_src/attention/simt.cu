@@ -74,7 +74,7 @@ __global__ __launch_bounds__(kThreads) void simt_attention(const __grid_constant
       if (query < p.seqlen_q && key >= seen.begin && key < seen.end) {
         const float bias =
             p.mask.data ? MaskRow(p.mask, work.sample, work.head, query).bias(p.mask, key) : 0.0f;
-        score = fmaf(sum(dots[row]), p.scale * kLog2E, bias);
+        score = fmaf(sum(dots[row]), p.scale.usual, bias);
       }
       const float new_max = fmaxf(row_max[row], warp_max(score));
       rescale[row] = exp2f(row_max[row] - new_max);
@@ -115,7 +115,7 @@ __global__ __launch_bounds__(kThreads) void simt_attention(const __grid_constant
       if (lane + i * kWarpSize < p.head_dim)
         to[lane + i * kWarpSize] = static_cast<T>(out[row][i] * inverse_or_zero(full_sum));
     }
-    if (lane == 0) write_lse(p, work.sample, work.head, query, ScoreScale(1.0f), row_max[row], full_sum);
+    if (lane == 0) write_lse(p, work.sample, work.head, query, ScoreScale(p, true), row_max[row], full_sum);
   }
 }
 

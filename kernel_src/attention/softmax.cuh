@@ -29,26 +29,32 @@ struct RowFactors {
 // two is the scale, whose products are exact; a score's own rounding moves its P about as much.
 class ScoreScale {
  public:
-  __device__ __forceinline__ explicit ScoreScale(float scale) : usual_(scale) {
-    exact_ = __uint_as_float((__float_as_uint(scale) + kFraction) & ~kFraction);
-  }
   // With a mask, the scores have been scaled when it was added.
   __device__ __forceinline__ ScoreScale(const Params& p, bool is_masked)
-      : ScoreScale(is_masked ? 1.0f : p.scale * kLog2E) {}
+      : usual(is_masked ? 1.0f : p.scale.usual), exact_(is_masked ? 1.0f : p.scale.exact) {}
 
-  __device__ __forceinline__ float for_max(float row_max) const {
-    return fabsf(row_max) < kHuge ? usual_ : exact_;
-  }
-  __device__ __forceinline__ float scaled_max(float score) const { return score * for_max(score * usual_); }
+  __device__ __forceinline__ static bool is_usual(float row_max) { return fabsf(row_max) < kHuge; }
+  __device__ __forceinline__ float for_max(float row_max) const { return is_usual(row_max) ? usual : exact_; }
+  __device__ __forceinline__ float scaled_max(float score) const { return score * for_max(score * usual); }
   __device__ __forceinline__ float true_exponent(float row_max) const {
-    return fabsf(row_max) < kHuge ? row_max : row_max * __fdividef(usual_, exact_);
+    return is_usual(row_max) ? row_max : row_max * __fdividef(usual, exact_);
   }
+
+  const float usual;
 
  private:
-  static constexpr uint32_t kFraction = 0x7fffff;
   static constexpr float kHuge = 0x1p24f;
 
-  float usual_, exact_;
+  const float exact_;
+};
+
+// For a kernel with no register to spare, which starts again if a row_max has ended up huge. Rounded up, one
+// that is huge only on the way cannot make P overflow.
+struct UniformScale {
+  float value;
+
+  __device__ __forceinline__ float for_max(float) const { return value; }
+  __device__ __forceinline__ float scaled_max(float score) const { return __fmul_ru(score, value); }
 };
 
 __device__ __forceinline__ float inverse_or_zero(float row_sum) {
@@ -69,24 +75,23 @@ struct Softmax {
 
   float row_max[2] = {-FLT_MAX, -FLT_MAX};  // finite, so that a hidden score gives zero, not NaN
   float row_sum[2] = {0.0f, 0.0f};          // this thread's share, until finalize()
-  float row_scales[2] = {1.0f, 1.0f};       // any will do with the first row_max
 
   // Raises row_max to the true maximum. The caller scales its output by the result.
-  template <int N>
-  __device__ __forceinline__ RowFactors step(const float (&scores)[N], ScoreScale scale,
+  template <int N, class Scale>
+  __device__ __forceinline__ RowFactors step(const float (&scores)[N], Scale scale,
                                              uint32_t (&probs)[N / 2]) {
     float tile_max[2] = {scores[0], scores[2]};
 #pragma unroll
     for (int i = 1; i < N; ++i) tile_max[row_of(i)] = fmaxf(tile_max[row_of(i)], scores[i]);
-    RowFactors rescale;
+    RowFactors rescale, scales;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float new_max = fmaxf(row_max[row], scale.scaled_max(warp_max(tile_max[row], 4)));
       rescale.rows[row] = ptx::exp2(row_max[row] - new_max);
       row_max[row] = new_max;
-      row_scales[row] = scale.for_max(new_max);
+      scales.rows[row] = scale.for_max(new_max);
     }
-    const float2 sums = exponentiate(scores, probs);
+    const float2 sums = exponentiate(scores, scales, probs);
     row_sum[0] = fmaf(row_sum[0], rescale.rows[0], sums.x);
     row_sum[1] = fmaf(row_sum[1], rescale.rows[1], sums.y);
     return rescale;
@@ -94,12 +99,19 @@ struct Softmax {
 
   // Keeps row_max. If that fails for any row of the warp, nothing has changed: call step().
   template <int N>
-  __device__ __forceinline__ bool try_lazy_step(const float (&scores)[N], uint32_t (&probs)[N / 2]) {
-    const float2 sums = exponentiate(scores, probs);
-    if (!__all_sync(kFullWarp, sums.x + sums.y <= kSumLimit)) return false;
+  __device__ __forceinline__ bool try_lazy_step(const float (&scores)[N], ScoreScale scale,
+                                                uint32_t (&probs)[N / 2]) {
+    const float2 sums = exponentiate(scores, {{scale.usual, scale.usual}}, probs);
+    const bool is_usual = scale.is_usual(row_max[0]) & scale.is_usual(row_max[1]);
+    if (!__all_sync(kFullWarp, is_usual & (sums.x + sums.y <= kSumLimit))) return false;
     row_sum[0] += sums.x;
     row_sum[1] += sums.y;
     return true;
+  }
+
+  __device__ __forceinline__ bool has_huge_max() const {
+    const auto is_huge = [](float value) { return !ScoreScale::is_usual(value) && value != -FLT_MAX; };
+    return is_huge(row_max[0]) || is_huge(row_max[1]);
   }
 
   // Completes the sums, and returns what normalises the output.
@@ -123,14 +135,15 @@ struct Softmax {
  private:
   // P comes out in the layout of P V's A operand.
   template <int N>
-  __device__ __forceinline__ float2 exponentiate(const float (&scores)[N], uint32_t (&probs)[N / 2]) const {
+  __device__ __forceinline__ float2 exponentiate(const float (&scores)[N], RowFactors scales,
+                                                 uint32_t (&probs)[N / 2]) const {
     float sums[4];
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
       float pair[2];
 #pragma unroll
       for (int j = i; j < i + 2; ++j) {
-        pair[j - i] = ptx::exp2(fmaf(scores[j], row_scales[row_of(j)], -row_max[row_of(j)]));
+        pair[j - i] = ptx::exp2(fmaf(scores[j], scales.rows[row_of(j)], -row_max[row_of(j)]));
         sums[j % 4] = j < 4 ? pair[j - i] : sums[j % 4] + pair[j - i];
       }
       probs[i / 2] = pack_pair<T>(pair[0], pair[1]);

@@ -260,7 +260,7 @@ class Tcgen05Attention<T, Tiles>::Group : Tcgen05Attention {
   __device__ __forceinline__ void attend(const Job& job) {
     const Range seen = job.tiles_of(group);
     const int first_query = job.queries.begin + warp * kWarpSize;
-    const float scale = p.scale * kLog2E;
+    const float scale = p.scale.usual;
     RowSoftmax<T> softmax;
 
     for_each_tile(job, [&](int tile) {

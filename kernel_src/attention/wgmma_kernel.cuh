@@ -160,7 +160,7 @@ class WgmmaAttention<T, Tiles, kKeyBias>::Consumer : WgmmaAttention {
 
       uint32_t next_probs[kBlockN / 4];
       RowFactors rescale;
-      const bool kept = Tiles::kLazyMax && softmax.try_lazy_step(scores, next_probs);
+      const bool kept = Tiles::kLazyMax && softmax.try_lazy_step(scores, scale, next_probs);
       if (!kept) rescale = softmax.step(scores, scale, next_probs);
       if constexpr (Tiles::kIntraWGOverlap) {
         ptx::fence_operand(next_probs);
@@ -216,8 +216,8 @@ class WgmmaAttention<T, Tiles, kKeyBias>::Consumer : WgmmaAttention {
 #pragma unroll
       for (int i = 0; i < kBlockN / 2; i += 2) {
         const float2 bias = shared.bias[k_state.stage][(thread_first_column() + column_of(i)) / 2];
-        scores[i] = fmaf(scores[i], p.scale * kLog2E, bias.x);
-        scores[i + 1] = fmaf(scores[i + 1], p.scale * kLog2E, bias.y);
+        scores[i] = fmaf(scores[i], p.scale.usual, bias.x);
+        scores[i + 1] = fmaf(scores[i + 1], p.scale.usual, bias.y);
       }
     }
     shared.k_pipeline.consumer_release(k_state, kKeyBias);

@@ -70,7 +70,7 @@ class Call {
     p_.kv_heads = kv_heads;
     p_.head_dim = head_dim;
     p_.dtype = dtype_of("q", q);
-    p_.scale = static_cast<float>(scale);
+    p_.scale = attention::SoftmaxScale::of(scale);
     p_.window = window > 0 ? std::min(window, keys) : causal ? keys : 0;
     const Sizes kv_sizes{batch, keys, kv_heads, head_dim};
     in_use_ = {describe_heads(device_, "q", q, sizes, p_.dtype, &p_.q),
