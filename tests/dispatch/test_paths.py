@@ -233,11 +233,11 @@ def test_compiled_code_follows_the_choice(k, paths, made_up):
 def test_a_graph_does_not_outlive_the_choice(k, device, replays, monkeypatch):  # noqa: F811
     monkeypatch.setattr(k.dispatch.paths, "_chosen", {})
     model = warm_model(k, device)
-    k.dispatch.paths.choose(GPU, {"attention": False})
+    k.dispatch.paths.choose(GPU, {"qr": False})
     LTX.run(model, device)
     assert [graph() for graph in replays] == [None]
     LTX.run(model, device), LTX.run(model, device)
-    k.dispatch.paths.choose(GPU, {"attention": False})
+    k.dispatch.paths.choose(GPU, {"qr": False})
     LTX.run(model, device)
     assert len(replays) == 3
     assert replays[1]() is replays[2]() is not None

@@ -238,5 +238,6 @@ def test_a_compiled_model_follows_patch_and_unpatch(k, device, subject, patch_fi
     assert_matches(run(), expected)
     assert len(ran) >= 8
     k.unpatch(compiled)
-    assert torch.equal(run(), expected)
+    stock = torch.compile(subject.build(device), fullgraph=True, backend=noting_our_ops)
+    assert torch.equal(run(), subject.run(stock, device))  # compiled, transformers builds other masks
     assert not ran

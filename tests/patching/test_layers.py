@@ -105,7 +105,7 @@ def test_a_loaded_model_stays_fast_when_it_changes_mode(k, device, tmp_path, has
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=twins.stock.dtype).to(device)
     (twins.latest,), twins.models = k.patch(model, strict=True).generation, (model, *twins.models[1:])
     usual = counted(lambda: LLAMA.run(model, device))[1]
-    model.train().eval()
+    model.cpu().train().eval().to(device)  # on a GPU it would download the Hub's layers
     if has_hub_layers:
         kernelized(k, model, device)
     assert counted(lambda: LLAMA.run(model, device))[1] == usual
