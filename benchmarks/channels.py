@@ -52,4 +52,4 @@ def _prepare(index: int, setting: Setting) -> Callable[[], Result]:
 
 def cases() -> Iterator[Case]:
     for index, (label, _, shape, _) in enumerate(OPS):
-        yield Case(f"channels {label} {','.join(map(str, shape))}", functools.partial(_prepare, index))
+        yield Case(f"conv {label} {','.join(map(str, shape))}", functools.partial(_prepare, index))

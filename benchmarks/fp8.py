@@ -1,4 +1,4 @@
-"""FP8 products with a bias and row scales, beside `torch._scaled_mm`. Quantising the inputs is not timed."""
+"""FP8 GEMMs with a bias and row scales, beside `torch._scaled_mm`. Quantising the inputs is not timed."""
 
 from __future__ import annotations
 
@@ -31,10 +31,10 @@ def unfused(shape: Shape, *tensors: Any, fast: bool = True) -> Tensor:
     x, x_scales, weight, weight_scales, bias, gate, residual = tensors
     rows, scales = x.flatten(0, 1), (x_scales.view(-1, 1), weight_scales[None])
     if x.is_cuda:
-        product = torch._scaled_mm(rows, weight.T, *scales, bias, out_dtype=bias.dtype, use_fast_accum=fast)
+        out = torch._scaled_mm(rows, weight.T, *scales, bias, out_dtype=bias.dtype, use_fast_accum=fast)
     else:
-        product = (rows.float() @ weight.T.float() * scales[0] * scales[1] + bias).to(bias.dtype)
-    return shape.finish(product.unflatten(0, x.shape[:2]), gate, residual)
+        out = (rows.float() @ weight.T.float() * scales[0] * scales[1] + bias).to(bias.dtype)
+    return shape.finish(out.unflatten(0, x.shape[:2]), gate, residual)
 
 
 def _prepare(shape: Shape, setting: Setting) -> Callable[[], Result]:
@@ -66,4 +66,4 @@ def _prepare(shape: Shape, setting: Setting) -> Callable[[], Result]:
 
 def cases() -> Iterator[Case]:
     for shape in SHAPES + EPILOGUES:
-        yield Case(f"fp8 product {shape}", functools.partial(_prepare, shape))
+        yield Case(f"fp8 gemm {shape}", functools.partial(_prepare, shape))

@@ -1,4 +1,4 @@
-"""Products with a bias in bf16: plain beside cuBLAS, and with each epilogue beside our plain one."""
+"""GEMMs with a bias in bf16: plain beside cuBLAS, and with each epilogue beside our plain one."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ FORMS = ("gelu", "gated")
 
 
 class Shape(NamedTuple):
-    tokens: int
-    features: int
-    depth: int
+    m: int
+    n: int
+    k: int
     form: str = ""  # "gelu", or "gated" for a gate per sample and a residual
 
     def __str__(self) -> str:
@@ -32,35 +32,31 @@ class Shape(NamedTuple):
         sizes = [int(word) if word.isdigit() else 0 for word in words]
         if len(sizes) != 3 or not all(sizes) or sizes[1] % 8 or sizes[2] % 8:
             raise ValueError(
-                f"shape must be tokens,features,depth[,gelu|gated], the last two 8 * n, got {text!r}"
+                f"shape must be M,N,K[,gelu|gated], with N and K in multiples of 8, got {text!r}"
             )
         return cls(sizes[0], sizes[1], sizes[2], form)
 
     @property
     def samples(self) -> int:
-        return 1 if self.tokens % 2 else 2
+        return 1 if self.m % 2 else 2
 
     @property
     def flops(self) -> float:
-        return 2 * self.tokens * self.features * self.depth
+        return 2 * self.m * self.n * self.k
 
     @property
     def bytes(self) -> int:
-        return 2 * (self.tokens * self.depth + self.features * self.depth + self.tokens * self.features)
+        return 2 * (self.m * self.k + self.n * self.k + self.m * self.n)
 
     def inputs(self, device: str) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
         new = functools.partial(torch.randn, device=device, dtype=torch.bfloat16)
-        rows, features, gated = (
-            (self.samples, self.tokens // self.samples),
-            self.features,
-            self.form == "gated",
-        )
+        rows, n, gated = (self.samples, self.m // self.samples), self.n, self.form == "gated"
         return (
-            new(*rows, self.depth),
-            new(features, self.depth) / self.depth**0.5,
-            new(features),
-            new(self.samples, 1, features) if gated else None,
-            new(*rows, features) if gated else None,
+            new(*rows, self.k),
+            new(n, self.k) / self.k**0.5,
+            new(n),
+            new(self.samples, 1, n) if gated else None,
+            new(*rows, n) if gated else None,
         )
 
     def unfused(
@@ -68,10 +64,10 @@ class Shape(NamedTuple):
     ) -> Tensor:
         return self.finish(functional.linear(x, weight, bias), gate, residual)
 
-    def finish(self, product: Tensor, gate: Tensor | None, residual: Tensor | None) -> Tensor:
+    def finish(self, out: Tensor, gate: Tensor | None, residual: Tensor | None) -> Tensor:
         if gate is not None and residual is not None:
-            return torch.addcmul(residual, gate, product)
-        return functional.gelu(product, approximate="tanh") if self.form == "gelu" else product
+            return torch.addcmul(residual, gate, out)
+        return functional.gelu(out, approximate="tanh") if self.form == "gelu" else out
 
 
 SHAPES = [
@@ -88,18 +84,14 @@ EPILOGUES = [
     Shape(5376, 2048, 8192, "gated"),
 ]
 # Llama-3-8B's, in decoding.
-VECTORS = [
-    Shape(tokens, features, depth)
-    for tokens in (1, 8, 16)
-    for features, depth in ((4096, 4096), (28672, 4096), (4096, 14336))
-]
+GEMVS = [Shape(m, n, k) for m in (1, 8, 16) for n, k in ((4096, 4096), (28672, 4096), (4096, 14336))]
 # Where the choice between our kernel and PyTorch's could go either way.
 EDGES = [Shape(256, 4096, 4096), Shape(512, 4096, 4096), Shape(1000, 4096, 4096), Shape(1024, 2048, 2048)]
 
 
 def _prepare(shape: Shape, setting: Setting) -> Callable[[], Result]:
     device, linear = setting.device, setting.kernels.linear
-    is_vector = shape in VECTORS
+    is_gemv = shape in GEMVS
     if setting.tiny:
         shape = Shape(8, 16, 16, shape.form)
 
@@ -116,7 +108,7 @@ def _prepare(shape: Shape, setting: Setting) -> Callable[[], Result]:
     def measure() -> Result:
         sets = input_sets(lambda: shape.inputs(device), shape.bytes, device)
         timers = {name: graph_timer(call, sets, device) for name, call in calls.items()}
-        if is_vector:
+        if is_gemv:
             seconds, spread = alternate_with_copy(timers, shape.bytes, len(sets), device)
             return Result(seconds, ("cublas",), spread, "copy")
         seconds, spread = alternate(timers, 24)
@@ -126,5 +118,5 @@ def _prepare(shape: Shape, setting: Setting) -> Callable[[], Result]:
 
 
 def cases() -> Iterator[Case]:
-    for shape in SHAPES + EPILOGUES + VECTORS + EDGES:
+    for shape in SHAPES + EPILOGUES + GEMVS + EDGES:
         yield Case(f"linear {shape}", functools.partial(_prepare, shape))

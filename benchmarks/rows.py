@@ -15,7 +15,7 @@ from .case import Case, Result, Setting, require_close
 from .timing import alternate_with_copy, graph_timer, input_sets
 
 EPS = 1e-6
-HEAD_SIZE = 128
+HEAD_DIM = 128
 SIZES = [(1, 4096), (256, 4096), (4096, 2048), (16384, 3072), (262144, 128)]
 
 
@@ -46,10 +46,10 @@ class Tensors:
         return [each for view in views for each in (view, self.row())]
 
     def heads(self, divisor: int = 1) -> Tensor:
-        return self.new(self.batch, self.tokens, max(self.width // HEAD_SIZE // divisor, 1), HEAD_SIZE)
+        return self.new(self.batch, self.tokens, max(self.width // HEAD_DIM // divisor, 1), HEAD_DIM)
 
     def head_tables(self) -> list[Tensor]:
-        return [self.new(1, self.tokens, 1, HEAD_SIZE) for _ in range(2)]
+        return [self.new(1, self.tokens, 1, HEAD_DIM) for _ in range(2)]
 
     def ltx_qk(self) -> list[Tensor]:
         tables = [self.new(1, self.tokens, 1, self.width // 2, dtype=torch.float32) for _ in range(2)]
@@ -58,7 +58,7 @@ class Tensors:
 
 class RowOp(NamedTuple):
     name: str  # the registered op, then a word for the form
-    family: str  # its module in `reference`, which is what Inductor compiles
+    family: str  # its module in `ops`, whose reference is what Inductor compiles
     arguments: Callable[[Tensors], list[Any]]
     liger: Callable[..., Any] | None = None
 

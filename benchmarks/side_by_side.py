@@ -58,7 +58,7 @@ def _run_wave(wave: list[Share], device: str, catalogue: Catalogue) -> runner.Ou
         for pipe in pipes:
             with contextlib.suppress(EOFError, OSError):  # each of its cases says so below
                 pipe.recv()
-        # In the order of a run without workers: for a while after a large product, the card is slower.
+        # In the order of a run without workers: for a while after a large GEMM, the card is slower.
         for names in itertools.zip_longest(*wave):
             yield from ((name, _ask(pipe, name)) for name, pipe in zip(names, pipes, strict=True) if name)
         for pipe in pipes:

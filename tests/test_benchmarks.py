@@ -32,7 +32,7 @@ def run(*arguments):
 
 def test_a_filtered_run_saves_its_results_and_claims_nothing_without_a_gpu(tmp_path):
     filters = ["swiglu 1x4096", "attention 1,32,8,1,512", "linear 256", "2B step 49", "prefill 1000"]
-    filters += ["fp8 product 5376,2048,2048,gated", "fp8 step", "fp8 30 steps", "8B batch 8"]
+    filters += ["fp8 gemm 5376,2048,2048,gated", "fp8 step", "fp8 30 steps", "8B batch 8"]
     result = run("benchmarks", *filters, "--output", str(tmp_path / "results.json"))
     assert result.returncode == 0, result.stdout + result.stderr
     assert "These times say nothing about the kernels" in result.stdout
@@ -50,7 +50,7 @@ def test_every_family_is_timed_beside_its_peer(tmp_path):
 
 
 def test_the_pipelines_parts_run(tmp_path):
-    result = run("benchmarks", "pipeline", "channels", "--output", str(tmp_path / "results.json"))
+    result = run("benchmarks", "pipeline", "conv", "--output", str(tmp_path / "results.json"))
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"VAE 0.9.5 .* compiled .* eager\n.*\n.*LoRA step .* eager", result.stdout)
 
@@ -121,7 +121,7 @@ def test_a_wrong_row_that_the_oracle_does_not_sample_is_caught():
 
 @pytest.mark.parametrize(("kind", "draw"), [(Linear, Shape.inputs), (Fp8Linear, fp8.inputs)])
 @pytest.mark.parametrize("form", ["", ",gelu", ",gated"])
-def test_a_product_that_is_slightly_off_is_caught(kind, draw, form):
+def test_a_gemm_that_is_slightly_off_is_caught(kind, draw, form):
     subject = kind("linear", f"160,64,128{form}")
     inputs = draw(subject.shape, "cpu")
     result = subject.peer(*inputs)

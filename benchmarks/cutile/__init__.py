@@ -1,4 +1,4 @@
-"""RMSNorm, a product and attention in cuTile Python, as peers. They need the `cutile` dependency group."""
+"""RMSNorm, a GEMM and attention in cuTile Python, as peers. They need the `cutile` dependency group."""
 
 import importlib.util
 

@@ -81,5 +81,5 @@ class TorchTiles:
     def exp2(self, tile, flush_to_zero):
         return tile.exp2()
 
-    def mma(self, left, right, sums):
-        return sums + left.float() @ right.float()
+    def mma(self, left, right, acc):
+        return acc + left.float() @ right.float()

@@ -85,7 +85,7 @@ def test_linear(where, text):
     plain = shape.unfused(*inputs)
     poison_next_outputs([plain])
     ours = linear.linear(*inputs, gelu=shape.form == "gelu")
-    assert_accurate(ours, plain, shape.unfused(*wide(inputs)), shape.depth)
+    assert_accurate(ours, plain, shape.unfused(*wide(inputs)), shape.k)
 
 
 @pytest.mark.parametrize(
