@@ -1,1 +1,1 @@
-"""`python -m benchmarks.tune` builds, checks and times configs of one kernel. See docs/tuning.md."""
+"""`python -m benchmarks.tune` checks and times configs of one kernel. See docs/contributing/tuning.md."""
