@@ -42,14 +42,19 @@ def _race(
 
 
 def compare(
-    setting: Setting, run: Callable[[Any], Tensor], rounds: int = 8, replays: bool = False, **models: Any
+    setting: Setting,
+    run: Callable[[Any], Tensor],
+    rounds: int = 8,
+    replays: bool = False,
+    peer: str = "compiled",
+    **models: Any,
 ) -> Callable[[], Result]:
-    """`models` are ours, compiled and eager. `replays` says that ours runs as a CUDA graph."""
+    """`models` are ours, compiled, eager and any others. `replays` says that ours runs as a CUDA graph."""
     calls = {name: functools.partial(run, model) for name, model in models.items()}
     # A deep random model amplifies rounding, so the yardstick is how far torch.compile moves the result.
     expected = calls["eager"]()
     require_close(calls["ours"](), expected, 2 * max(relative_error(calls["compiled"](), expected), 2**-6))
-    return functools.partial(_race, setting, calls, "compiled", rounds, replays)
+    return functools.partial(_race, setting, calls, peer, rounds, replays)
 
 
 def beside_eager(

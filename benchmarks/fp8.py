@@ -44,7 +44,9 @@ def _prepare(shape: Shape, setting: Setting) -> Callable[[], Result]:
 
     def ours(*tensors: Any) -> Tensor:
         *operands, gate, residual = tensors
-        return linear_fp8(*operands, GELU_TANH * (shape.form == "gelu"), gate, None, residual, False)
+        return linear_fp8(
+            *operands, GELU_TANH * (shape.form == "gelu"), gate, None, residual, None, None, False
+        )
 
     calls: dict[str, Callable[..., Tensor]] = {
         "ours": ours,

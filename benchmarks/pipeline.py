@@ -1,7 +1,4 @@
-"""LTX-Video beyond one plain step: the autoencoder, a whole pipeline call, and a step with a LoRA.
-
-These take the autoencoder's path whether or not it is the card's default.
-"""
+"""LTX-Video beyond one step: the autoencoder, and a whole pipeline call."""
 
 from __future__ import annotations
 
@@ -10,11 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .case import Case, Prepare, Result, Setting
-from .contenders import beside_eager, compare, compile_blocks, patch_strictly, sharing_weights
-from .models import Video, generating, ltx_step_inputs, with_parts
+from .contenders import compare, compile_blocks, patch_strictly, sharing_weights
+from .models import generating, with_parts
 
 
 def _compile_decoder(setting: Setting, eager: Any) -> Any:
@@ -52,34 +48,11 @@ def _pipeline(setting: Setting) -> Callable[[], Result]:
     return compare(setting, run, rounds=2, ours=patch_strictly(setting, ours), compiled=compiled, eager=eager)
 
 
-def _lora_step(setting: Setting) -> Callable[[], Result]:
-    from peft import LoraConfig
-
-    from tools.random_models import ltx_transformer
-
-    eager = ltx_transformer("tiny" if setting.tiny else "2b", setting.device, torch.bfloat16)
-    layers = ["to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2"]
-    eager.add_adapter(LoraConfig(r=64, target_modules=layers, init_lora_weights=False))
-    inputs = ltx_step_inputs(eager.eval(), Video(49, 64, 32) if setting.tiny else Video(49))
-
-    def step_for(model: Any) -> Callable[[Any], Tensor]:
-        texts = {name: inputs[name].to(model.dtype) for name in ("hidden_states", "encoder_hidden_states")}
-        return lambda each: each(**inputs | texts).sample
-
-    return beside_eager(setting, step_for, eager)
-
-
-def _on_the_path(prepare: Prepare, setting: Setting) -> Callable[[], Result]:
-    forced = setting.kernels.dispatch.paths.force("vae")  # as a decorator, it holds for each call
-    return forced(forced(prepare)(setting))
-
-
 def cases() -> Iterator[Case]:
     workloads: list[tuple[str, Prepare, int]] = [
         ("VAE 0.9.0 decode 49 frames", functools.partial(_decode, "0.9.0"), 8),
         ("VAE 0.9.5 decode 49 frames", functools.partial(_decode, "0.9.5"), 10),
         ("LTX-2B 30 steps and decode", _pipeline, 12),
-        ("LTX-2B LoRA step", _lora_step, 16),
     ]
     for name, prepare, gigabytes in workloads:
-        yield Case(f"pipeline {name}", functools.partial(_on_the_path, prepare), gigabytes)
+        yield Case(f"pipeline {name}", prepare, gigabytes)

@@ -9,7 +9,20 @@ import torch
 
 from tools.local import load_kernels
 
-from . import attention, backward, channels, families, fp8, generation, linear, models, pipeline, qr, rows
+from . import (
+    adapters,
+    attention,
+    backward,
+    conv,
+    families,
+    fp8,
+    generation,
+    linear,
+    models,
+    pipeline,
+    qr,
+    rows,
+)
 from .case import Case, Result, Setting
 
 Outcome = tuple[str, Result | str]  # a case's name, and its result or its error
@@ -17,7 +30,20 @@ Outcomes = Generator[Outcome, None, None]
 
 
 def all_cases() -> list[Case]:
-    groups = (rows, backward, channels, attention, linear, qr, fp8, models, pipeline, generation, families)
+    groups = (
+        rows,
+        backward,
+        conv,
+        attention,
+        linear,
+        qr,
+        fp8,
+        models,
+        adapters,
+        pipeline,
+        generation,
+        families,
+    )
     return [case for group in groups for case in group.cases()]
 
 

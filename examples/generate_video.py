@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from examples import mp4, options
 from examples.checkpoints import find_checkpoint
-from examples.options import UsageError, number
+from examples.options import UsageError, number, summary
 from examples.runtime import (
     Runtime,
     advice_if_out_of_memory,
@@ -85,30 +85,55 @@ def make_parser() -> argparse.ArgumentParser:
         help=f"a batch writes video-0.mp4, video-1.mp4 and so on, from consecutive seeds ({default})",
     )
 
+    lora = parser.add_argument_group("LoRA")
+    lora.add_argument("--lora", metavar="SOURCE", help="a .safetensors file, a folder or a Hub repo id")
+    lora.add_argument("--lora-scale", type=number(float, -100, 100), default=1.0, help=default)
+
     options.add_benchmark_flags(parser)
     memory = parser.add_argument_group("memory")
     memory.add_argument("--cpu-offload", action="store_true", help="keep only the model in use on the GPU")
     memory.add_argument("--vae-tiling", action="store_true", help="decode the frames tile by tile")
+    memory.add_argument(
+        "--low-memory",
+        action="store_true",
+        help="both of the above, and the transformer's weights rounded to 8 bits: for a 24 GB card",
+    )
     options.add_runtime_flags(parser, cpu_dtype="float32")
     return parser
 
 
+def load_lora(pipe: Any, source: str, scale: float) -> None:
+    path = Path(source)
+    place, name = (str(path.parent), path.name) if path.is_file() else (source, None)
+    try:
+        pipe.load_lora_weights(place, weight_name=name, adapter_name="lora", use_safetensors=True)
+        pipe.set_adapters("lora", scale)  # it raises if the file had nothing for this model
+    except Exception as error:  # the classes differ between the Hub, safetensors, diffusers and PEFT
+        raise UsageError("--lora", f"cannot load {source}: {summary(error)}") from error
+    show("LoRA", f"{source}, at {scale:g}")
+
+
 def load_pipeline(args: argparse.Namespace, runtime: Runtime) -> Any:
+    offloads = args.cpu_offload or (args.low_memory and runtime.on_gpu)
     if args.random_weights:
         from tools.random_models import ltx_pipeline
 
         show("Model", f"LTX-Video {args.random_weights} with random weights: no prompt, and noise as output")
-        pipe = ltx_pipeline(args.random_weights, "cpu" if args.cpu_offload else runtime.device, runtime.dtype)
+        pipe = ltx_pipeline(args.random_weights, "cpu" if offloads else runtime.device, runtime.dtype)
     else:
         checkpoint = find_checkpoint(args.model, "model_index.json")
         show("Model", checkpoint.description)
         from diffusers import LTXPipeline
 
         pipe = checkpoint.load(LTXPipeline, dtype=runtime.dtype)
+    if args.lora is not None:
+        load_lora(pipe, args.lora, args.lora_scale)
+    if args.low_memory:  # after the LoRA, which it leaves in 16 bits
+        pipe.transformer.enable_layerwise_casting(torch.float8_e4m3fn, runtime.dtype)
     pipe.vae.enable_slicing()  # a batch then needs no more memory to decode than one video
-    if args.vae_tiling:
+    if args.vae_tiling or args.low_memory:
         pipe.vae.enable_tiling()
-    if args.cpu_offload:
+    if offloads:
         pipe.enable_model_cpu_offload(device=runtime.device)
         return pipe
     return pipe.to(runtime.device)
@@ -181,7 +206,7 @@ def main(args: argparse.Namespace) -> None:
 
     show_setup(runtime, args)
     show("Video", f"{args.batch_size} x {args.num_frames} frames of {args.width} x {args.height}")
-    with advice_if_out_of_memory("--cpu-offload", "try it, --vae-tiling, or fewer or smaller frames"):
+    with advice_if_out_of_memory("--low-memory", "try it, or fewer or smaller frames"):
         pipe = load_pipeline(args, runtime)
         if kernels is not None:
             print(f"\n{kernels.patch(pipe)}\n", flush=True)

@@ -39,6 +39,16 @@ def fp8_device(device):
 
 
 @pytest.fixture
+def where(k, fp8_device, monkeypatch):
+    """A device on which tiny models take our GEMMs, and FP8."""
+    for kind in ("GEMM", "JOINT"):
+        monkeypatch.setattr(k.dispatch.rules, f"MIN_{kind}_M", 32 if kind == "GEMM" else 17)
+        monkeypatch.setattr(k.dispatch.rules, f"MIN_{kind}_OUTPUTS", 1)
+    monkeypatch.setattr(k.dispatch.rules, "TUNED_HEAD_DIMS", (16, 64, 128))
+    return fp8_device
+
+
+@pytest.fixture
 def require_memory():
     """Large tests take turns, whichever process runs them, and leave the card as they found it."""
 

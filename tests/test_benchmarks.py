@@ -52,7 +52,7 @@ def test_every_family_is_timed_beside_its_peer(tmp_path):
 def test_the_pipelines_parts_run(tmp_path):
     result = run("benchmarks", "pipeline", "conv", "--output", str(tmp_path / "results.json"))
     assert result.returncode == 0, result.stdout + result.stderr
-    assert re.search(r"VAE 0.9.5 .* compiled .* eager\n.*\n.*LoRA step .* eager", result.stdout)
+    assert re.search(r"VAE 0.9.5 .* compiled .* eager\n.*30 steps .* eager", result.stdout)
 
 
 def test_the_fp8_error_is_measured_beside_bf16s():

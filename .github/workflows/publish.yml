@@ -1,4 +1,4 @@
-# Publishes a tag to the repo-id in build.toml. docs/publishing.md has the set-up.
+# Publishes a tag to the repo-id in build.toml. docs/contributing/publishing.md has the set-up.
 name: Publish
 
 on:

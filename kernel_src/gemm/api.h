@@ -30,6 +30,16 @@ struct Projection {
 
 enum class Activation { kNone, kGelu, kGeluTanh, kSilu };
 
+// Adapters, after their down-projection: each projection gains its columns of x times its rows of the weight.
+// Both are contiguous and of the outputs' dtype. Only Kernel::kWgmma takes them.
+struct Lora {
+  const void* x = nullptr;       // [M, count * rank]
+  const void* weight = nullptr;  // [the sum of all N, rank]
+  int rank = 0;                  // a multiple of 8
+
+  constexpr explicit operator bool() const { return rank > 0; }
+};
+
 // Only `k` may be zero.
 struct Params {
   Matrix x;
@@ -43,18 +53,31 @@ struct Params {
   // Optional, and for a single projection. Their rows are aligned to 16 bytes if the output's are.
   Matrix gate, gate_table, residual;
   int rows_per_gate = 1;  // that share a row of `gate`: one, all, or at least kMinRowsPerGate
+  Lora lora;
 };
 
 // x and the weights are e4m3, with a scale for each row; `dtype` is that of all else. `k` and the
 // strides of x and the weights count pairs, so plans, tiles and tensor maps are those of the 16-bit types.
 struct Fp8Params : Params {
   const float* x_scales = nullptr;
-  const float* weight_scales[kMaxProjections] = {};
+  const float* weight_scales[kMaxProjections] = {};  // none for a weight that was stored in e4m3
   // With these the output is e4m3 too: a single one, with no gate or residual. See fp8_scales.cuh.
   float* out_scales = nullptr;
-  const float* x_norms = nullptr;  // L2, of each row
-  const float* weight_norms = nullptr;
-  float* bounds = nullptr;  // workspace for the largest of weight_norms, and the largest |bias|
+  const float* x_norms = nullptr;       // L2, of each row
+  const float* weight_norms = nullptr;  // optional
+  float* bounds = nullptr;              // a BoundsWorkspace
+};
+
+// Where things lie in Fp8Params::bounds: the largest of each term's weights, then the rows' norms that the
+// launch has to find itself.
+struct BoundsWorkspace {
+  static constexpr int kWeight = 0, kBias = 1, kLora = 2, kFirstNorm = 3;
+  int lora_weight_norms, lora_x_norms, end;
+
+  constexpr explicit BoundsWorkspace(const Fp8Params& p)
+      : lora_weight_norms(kFirstNorm + (p.weight_norms ? 0 : p.projections[0].n)),
+        lora_x_norms(lora_weight_norms + (p.lora ? p.projections[0].n : 0)),
+        end(lora_x_norms + (p.lora ? p.m : 0)) {}
 };
 
 // An RMSNorm; an absent one has no weight.

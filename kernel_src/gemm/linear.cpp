@@ -6,6 +6,7 @@ Status linear(const DecodeParams& params, const Plan& plan, const DeviceFacts& d
   if (plan.kernel != Kernel::kGemv && (params.norm.weight || params.append.head_dim)) {
     return {"a decode step needs the GEMV kernel"};
   }
+  if (plan.kernel != Kernel::kWgmma && params.lora) return {"adapters need Hopper's GEMM"};
   Launcher* launcher = plan.turing ? launch_sm75 : launch_sm80;
   if (plan.kernel == Kernel::kSimt) launcher = launch_simt;
   if (plan.kernel == Kernel::kWgmma) launcher = launch_sm90;

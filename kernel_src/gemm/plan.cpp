@@ -56,8 +56,9 @@ Plan plan_tiles(const Params& p, const DeviceFacts& device) {
     using Tiles = decltype(tiles);
     const int64_t units =
         int64_t{ceil_div(p.m, kConsumersPerStage<Tiles> * Tiles::kTileM)} * ceil_div(n_tiles(p), kUnitTiles);
-    const int64_t cost = ceil_div(units, device.multiprocessors / kCluster) * unit_cost<Tiles>(p);
-    if (cost >= least) return;
+    const int64_t waves = ceil_div(units, device.multiprocessors / kCluster);
+    const int64_t cost = waves * unit_cost<Tiles>(p);
+    if (cost >= least || (Tiles::kTileM == kSingleWaveTileM && waves > 1)) return;
     least = cost;
     best = {Kernel::kWgmma, false, Tiles::kTileM, wgmma_shared_bytes<Tiles, kFp8>(), Tiles::kCooperative};
   });
@@ -73,7 +74,7 @@ bool has_aligned_outputs(const Params& p) {
 }
 
 Plan make_plan(const Params& p, const DeviceFacts& device) {
-  if (p.m > kMaxGemvM || !fits_tensor_cores(p, device)) return plan_tiles<false>(p, device);
+  if (p.m > kMaxGemvM || p.lora || !fits_tensor_cores(p, device)) return plan_tiles<false>(p, device);
   return {Kernel::kGemv, device.arch < 80, round_up(p.m, 8), 0};
 }
 

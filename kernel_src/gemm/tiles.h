@@ -39,12 +39,15 @@ constexpr int n_tiles(const Params& p) {
 //                saves power, which a long K turns into speed; but the epilogues are exposed.
 constexpr int kCluster = 2;
 constexpr int kUnitTiles = 2;
+// It spreads a GEMM with few tiles, as an adapter's down-projection is, over more of the card.
+constexpr int kSingleWaveTileM = 96;
+constexpr int kConsumerWarps = 8;
 
 template <int kTileM_, bool kCooperative_>
 struct WgmmaTiles {
   static constexpr int kTileM = kTileM_;
   static constexpr bool kCooperative = kCooperative_;
-  static constexpr int kStages = (kTileM <= 128 ? 5 : 4) - kCooperative;
+  static constexpr int kStages = (kTileM <= kSingleWaveTileM ? 6 : kTileM <= 128 ? 5 : 4) - kCooperative;
   // A TileScheduler group has this many units along M, or more if their x is smaller than this.
   static constexpr int kGroupTiles = !kCooperative ? 8 : kTileM <= 192 ? 6 : 5;
   static constexpr int kGroupBytes = 12 << 20;
@@ -61,8 +64,8 @@ constexpr int kConsumersPerStage = Tiles::kCooperative ? 2 : 1;
 // Calls `body` with each WgmmaTiles that is compiled.
 template <bool kFp8, class Body>
 constexpr void for_each_wgmma_tiles(Body body) {
-  body(PingPongTiles<128>{}), body(PingPongTiles<168>{}), body(PingPongTiles<176>{}),
-      body(PingPongTiles<192>{});
+  body(PingPongTiles<kSingleWaveTileM>{}), body(PingPongTiles<128>{}), body(PingPongTiles<168>{}),
+      body(PingPongTiles<176>{}), body(PingPongTiles<192>{});
   body(CooperativeTiles<168>{}), body(CooperativeTiles<176>{}), body(CooperativeTiles<192>{});
   if constexpr (!kFp8) body(CooperativeTiles<208>{});  // it leaves no shared memory for scales
 }
@@ -71,7 +74,7 @@ template <class Tiles, bool kFp8 = false>
 constexpr int wgmma_shared_bytes() {
   constexpr int kBarrierBytes = 128;
   return 2 * kTileK * (kConsumersPerStage<Tiles> * kTileN + Tiles::kTileM) * Tiles::kStages +
-         2 * kTileN * Tiles::kTileM + kBarrierBytes + (kFp8 ? 2 * 4 * Tiles::kTileM : 0);
+         2 * kTileN * Tiles::kTileM + kBarrierBytes + (kFp8 ? (kConsumerWarps + 1) * 4 * Tiles::kTileM : 0);
 }
 
 // On sm_100, a pair of blocks takes two tiles that are neighbours along N.

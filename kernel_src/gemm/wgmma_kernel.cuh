@@ -4,11 +4,15 @@
 //
 // It swaps A and B, and computes W x^T. M then lies along wgmma's n, which takes any multiple of 8, and the
 // plan can pick a tile that fills the last wave for the M at hand.
+//
+// Adapters are further K tiles in the same pipeline. They are 16-bit ones in an FP8 GEMM too, whose
+// accumulators are therefore scaled in between.
 #pragma once
 
 #include "device/pipeline.cuh"
 #include "device/swizzled_shared.cuh"
 #include "gemm/fp8_scales.cuh"
+#include "gemm/lora.cuh"
 #include "gemm/tensor_maps.cuh"
 #include "gemm/wgmma_accumulator.cuh"
 #include "ptx/cluster.cuh"
@@ -44,12 +48,16 @@ struct WgmmaLinear {
     typename Accumulator::Staged staged;
     Pipeline<kStages> pipeline;
     uint64_t staging_full[2], staging_done;  // the staging tile: to each consumer, and back
-    RowScales<kTileM> row_scales;            // they travel with it; only FP8 allocates them
+    OutputScales<kTileM> output_scales;      // from here on, only FP8 allocates it
+    InputScales<kTileM> input_scales[kConsumerWarps];
   };
-  static_assert(offsetof(Shared, row_scales) + kFp8 * sizeof(Shared::row_scales) <= kSharedBytes);
+  static_assert(offsetof(Shared, output_scales) +
+                    kFp8 * (sizeof(Shared::output_scales) + sizeof(Shared::input_scales)) <=
+                kSharedBytes);
 
   const Params& p;
   const TensorMaps& maps;
+  const LoraTiles& lora;
   const TileScheduler& scheduler;
   Shared& shared;
   const int rank = blockIdx.x % kCluster;
@@ -82,30 +90,51 @@ struct WgmmaLinear {
     ptx::fence_barrier_init();
   }
 
-  // One thread. The blocks of a cluster take turns to load what they share.
+  // Where the first K tile of an operand lies.
+  struct Source {
+    const CUtensorMap& map;
+    int column, row;
+  };
+
+  // One thread.
   __device__ __forceinline__ void produce() const {
     PipelineState<kStages> state;
     for (uint32_t nth = 0; has_tile(nth); nth += kStageTiles) {
       Tile tiles[kStageTiles];
 #pragma unroll
       for (int i = 0; i < kStageTiles; ++i) tiles[i] = tile_at(nth + i);
+      const int m_start = tiles[0].m_start;
+      load_k_tiles(state, tiles, k_tiles, {maps.x, 0, m_start},
+                   [&](int projection, int row) { return Source{maps.weights[projection], 0, row}; });
+      load_k_tiles(state, tiles, lora.k_tiles, {lora.x, lora.x_columns[tiles[0].output], m_start},
+                   [&](int projection, int row) {
+                     return Source{lora.weight, lora.weight_columns[projection],
+                                   lora.weight_rows[projection] + row};
+                   });
+    }
+  }
+
+  // The blocks of a cluster take turns to load what they share.
+  template <class Weights>
+  __device__ __forceinline__ void load_k_tiles(PipelineState<kStages>& state,
+                                               const Tile (&tiles)[kStageTiles], int count, Source x,
+                                               Weights weights) const {
 #pragma unroll 1
-      for (int k_tile = 0; k_tile < k_tiles; ++k_tile, state.advance()) {
-        const Stage& stage = shared.stages[state.stage];
-        const uint32_t full = shared.pipeline.producer_acquire(state);
-        const auto load = [&](const auto& to, const CUtensorMap& map, int row, bool is_shared, int turn) {
-          const int4 box{k_tile * kTileK, row, 0, 0};
-          if (!is_shared) return ptx::tma_load(to.address(), map, box, full);
-          if (turn == rank) ptx::tma_load_multicast(to.address(), map, box, full, (1 << kCluster) - 1);
-        };
-        ptx::mbarrier_arrive_expect_tx(full, sizeof(Stage));
-        load(stage.x, maps.x, tiles[0].m_start, kPingPong, k_tile % 2);
+    for (int k_tile = 0; k_tile < count; ++k_tile, state.advance()) {
+      const Stage& stage = shared.stages[state.stage];
+      const uint32_t full = shared.pipeline.producer_acquire(state);
+      const auto load = [&](const auto& to, Source from, bool is_shared, int turn) {
+        const int4 box{from.column + k_tile * kTileK, from.row, 0, 0};
+        if (!is_shared) return ptx::tma_load(to.address(), from.map, box, full);
+        if (turn == rank) ptx::tma_load_multicast(to.address(), from.map, box, full, (1 << kCluster) - 1);
+      };
+      ptx::mbarrier_arrive_expect_tx(full, sizeof(Stage));
+      load(stage.x, x, kPingPong, k_tile % 2);
 #pragma unroll
-        for (int i = 0; i < 2 * kStageTiles; ++i) {
-          const Tile& tile = tiles[i / 2];
-          load(stage.weights[i / 2][i % 2], maps.weights[tile.projection_of(p, i % 2)],
-               tile.first_row_of(p, i % 2), kCooperative, i % 2);
-        }
+      for (int i = 0; i < 2 * kStageTiles; ++i) {
+        const Tile& tile = tiles[i / 2];
+        load(stage.weights[i / 2][i % 2], weights(tile.projection_of(p, i % 2), tile.first_row_of(p, i % 2)),
+             kCooperative, i % 2);
       }
     }
   }
@@ -124,7 +153,9 @@ class WgmmaLinear<T, Tiles, P>::EpilogueWarp : WgmmaLinear {
     wait_for_consumer();  // the first residual must not hold up the first MMAs
     for (uint32_t nth = 0; has_tile(nth); ++nth) {
       const Tile tile = tile_at(nth);
-      if constexpr (kFp8) shared.row_scales.load(p, tile);
+      if constexpr (kFp8) {
+        if (has_fp8_output(p)) shared.output_scales.load(p, tile);
+      }
       if (leads) ptx::tma_store_wait();
       if (leads && p.residual) {  // for a consumer that will be waiting by the time that it is loaded
         if (has_per_row_gate(p)) prefetch_residual(tile);
@@ -185,10 +216,11 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
   __device__ __forceinline__ Consumer(const WgmmaLinear& block, int me) : WgmmaLinear(block), me(me) {}
 
   __device__ __forceinline__ void run() {
-    const int others_k_tiles = kPingPong ? k_tiles : 0;
+    const int others_k_tiles = kPingPong ? k_tiles + lora.k_tiles : 0;
     state.advance(me * others_k_tiles);
     for (uint32_t nth = me; has_tile(nth); nth += 2, state.advance(others_k_tiles)) {
       const ColumnValues own = load_column_values(tile_at(nth));
+      if constexpr (kFp8) input_scales().start_loading(p, tile_at(nth));
       acc.fill(kFp8 ? Floats<4>{} : own.bias);
       acc.fence_operand();
       if (nth == 0) {
@@ -197,7 +229,16 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
       } else if (kPingPong) {
         ptx::named_barrier_sync(kTensorCoresFree + me, 2 * ptx::kWarpgroupSize);
       }
-      mainloop(kPingPong && has_tile(nth + 1));
+      const bool other_has_work = kPingPong && has_tile(nth + 1);
+      if constexpr (kFp8) {
+        mainloop<true>(k_tiles, other_has_work && lora.k_tiles == 0);
+        // Always true. Only a pass that may be skipped does ptxas keep in place; otherwise it spills.
+        if (p.x_scales) acc.scale(input_scales().wait(), own.scales, own.bias);
+        acc.fence_operand();
+        if (lora.k_tiles > 0) mainloop<false>(lora.k_tiles, other_has_work);
+      } else {
+        mainloop<false>(k_tiles + lora.k_tiles, other_has_work);
+      }
       epilogue(own);
     }
   }
@@ -224,7 +265,8 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
       n_idx[i] =
           min(tile.first_row_of(p, i / 2) + Accumulator::row_in_half(i), p.projections[projection].n - 1);
       own.bias[i] = bias_of<T>(p.projections[projection], n_idx[i]);
-      if constexpr (kFp8) own.scales[i] = p.weight_scales[projection][n_idx[i]];
+      if constexpr (kFp8)
+        own.scales[i] = p.weight_scales[projection] ? p.weight_scales[projection][n_idx[i]] : 1.0f;
     }
     if (!p.gate) return own;
 
@@ -241,13 +283,18 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
     return own;
   }
 
-  __device__ __forceinline__ void mainloop(bool other_has_work) {
+  __device__ __forceinline__ InputScales<kTileM>& input_scales() const {
+    return shared.input_scales[4 * me + threadIdx.x / kWarpSize % 4];
+  }
+
+  template <bool kInFp8>
+  __device__ __forceinline__ void mainloop(int count, bool hands_over) {
     PipelineState<kStages> previous;
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < k_tiles; ++k_tile, previous = state, state.advance()) {
+    for (int k_tile = 0; k_tile < count; ++k_tile, previous = state, state.advance()) {
       shared.pipeline.consumer_wait(state);
-      issue(shared.stages[state.stage]);
-      if (k_tile == k_tiles - 1 && other_has_work) {
+      issue<kInFp8>(shared.stages[state.stage]);
+      if (k_tile == count - 1 && hands_over) {
         ptx::named_barrier_arrive(kTensorCoresFree + 1 - me, 2 * ptx::kWarpgroupSize);
       }
       ptx::wgmma_wait<1>();
@@ -258,6 +305,7 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
     release(previous);
   }
 
+  template <bool kInFp8>
   __device__ __forceinline__ void issue(const Stage& stage) {
     const auto weights = ptx::WgmmaDescriptor::at(stage.weights[me % kStageTiles][0].address());
     const auto x = ptx::WgmmaDescriptor::at(stage.x.address());
@@ -268,7 +316,7 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
       for (int half = 0; half < 2; ++half) {
         const int offset = stage.x.step_bytes(k);
         const ptx::WgmmaDescriptor own = weights + (half * sizeof(stage.weights[0][0]) + offset);
-        if constexpr (kFp8) {
+        if constexpr (kInFp8) {
           ptx::wgmma_fp8(acc.halves[half], own, x + offset, true);
         } else {
           ptx::wgmma<T>(acc.halves[half], own, x + offset, true);
@@ -286,13 +334,8 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
   }
 
   __device__ __forceinline__ void epilogue(const ColumnValues& own) {
-    if constexpr (kFp8) {
-      acquire_staging();
-      // Always true. Only a pass that may be skipped does ptxas keep in place; otherwise it spills.
-      if (p.x_scales) acc.scale(shared.row_scales.in, own.scales, own.bias);
-    }
     acc.activate(p.activation, p.glu);
-    if constexpr (!kFp8) acquire_staging();
+    acquire_staging();
     if (has_per_row_gate(p)) {
       acc.combine_staged(shared.staged, [&](float value, float gate, int column) {
         return value * (gate + own.gates[0][column]);
@@ -305,7 +348,7 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
     if (p.residual)
       acc.combine_staged(shared.staged, [](float value, float residual, int) { return value + residual; });
     if (has_fp8_output(p)) {
-      acc.stage_quantized(shared.staged, shared.row_scales.inverse_out);
+      acc.stage_quantized(shared.staged, shared.output_scales.inverses);
     } else {
       acc.stage(shared.staged);
     }
@@ -327,8 +370,9 @@ template <class Block>
 __global__ __cluster_dims__(kCluster, 1, 1)
     __launch_bounds__(Block::kThreads, 1) void wgmma_linear(const __grid_constant__ typename Block::Params p,
                                                             const __grid_constant__ TensorMaps maps,
+                                                            const __grid_constant__ LoraTiles lora,
                                                             const __grid_constant__ TileScheduler scheduler) {
-  const Block block{p, maps, scheduler, swizzled_shared<typename Block::Shared>()};
+  const Block block{p, maps, lora, scheduler, swizzled_shared<typename Block::Shared>()};
   const int warp =
       __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);  // tells the compiler that it is uniform
 
@@ -358,7 +402,9 @@ template <class T, class Tiles, class P>
 Status launch_wgmma(const P& p, const DeviceFacts& device, Stream stream) {
   using Block = WgmmaLinear<T, Tiles, P>;
   TensorMaps maps;
-  const Status status = make_maps(&maps, p, {Tiles::kTileM, kHalfN, Tiles::kTileM});
+  LoraTiles lora;
+  Status status = make_maps(&maps, p, {Tiles::kTileM, kHalfN, Tiles::kTileM});
+  if (status.ok()) status = lora.describe(p, Tiles::kTileM);
   if (!status.ok()) return status;
 
   constexpr int kUnitM = kConsumersPerStage<Tiles> * Tiles::kTileM;
@@ -367,7 +413,7 @@ Status launch_wgmma(const P& p, const DeviceFacts& device, Stream stream) {
   const TileScheduler scheduler(p, kUnitM, group_tiles, kUnitTiles);
   const uint32_t clusters = std::min<uint32_t>(scheduler.units(), device.multiprocessors / kCluster);
   const LaunchShape shape{dim3(clusters * kCluster), dim3(Block::kThreads), Block::kSharedBytes};
-  return launch<wgmma_linear<Block>>(shape, stream, p, maps, scheduler);
+  return launch<wgmma_linear<Block>>(shape, stream, p, maps, lora, scheduler);
 }
 
 template <class P>

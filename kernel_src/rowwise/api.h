@@ -236,4 +236,31 @@ Status activation_backward(const ActivationBackwardParams& params, Stream stream
 // have their dtype, or fp32.
 Status rope_backward(const RopeParams& params, Stream stream);
 
+// A Dtype, or one of the formats that weights are stored in.
+enum class Format { kFloat16, kBFloat16, kFloat32, kE4M3, kE5M2 };
+static_assert(int(Format::kBFloat16) == int(Dtype::kBFloat16) &&
+              int(Format::kFloat32) == int(Dtype::kFloat32));
+
+constexpr int kMaxPieces = 16;
+constexpr int64_t kMaxPieceElements = 1 << 30;  // it leaves headroom in 32-bit indices
+
+// to = scale * device_scale * from, for a contiguous matrix that is not empty.
+struct Piece {
+  const void* from = nullptr;  // none for zeros
+  Format format = Format::kFloat16;
+  float scale = 1.0f;
+  const float* device_scale = nullptr;  // optional
+  void* to = nullptr;
+  int64_t to_stride = 0;  // in elements
+  uint32_t rows = 0, columns = 0;
+};
+
+struct ConvertParams {
+  Piece pieces[kMaxPieces];
+  int count = 0;
+  Dtype dtype = Dtype::kFloat32;  // of what is written
+};
+
+Status convert(const ConvertParams& params, Stream stream);
+
 }  // namespace ltx::rowwise

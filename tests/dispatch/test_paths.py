@@ -11,7 +11,7 @@ from transformers.models.llama import modeling_llama
 from tests.gpu_checks import make_up_gpus
 from tests.models.subjects import Llama, counted
 from tests.patching.test_rollback import interrupt
-from tests.runtime.test_replayed_blocks import LTX, replays, warm_model, where  # noqa: F401
+from tests.runtime.test_replayed_blocks import LTX, replays, warm_model  # noqa: F401
 
 LLAMA = Llama()
 GPU, OTHER_GPU = torch.device("cuda", 0), torch.device("cuda", 1)
@@ -65,13 +65,19 @@ def test_a_patch_needs_its_path_on_every_gpu(k, paths, place):
 
 
 @pytest.mark.usefixtures("optional_mlp")
-def test_strict_never_minds_an_objection_on_an_optional_path(k, paths, place, monkeypatch):
+def test_strict_never_minds_a_skip_reason_on_an_optional_path(k, paths, place, monkeypatch):
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x)
     place()
     assert skipped(k) == {("LlamaMLP", "its class has been modified")}
     paths.PROVEN_ON["mlp"] = (9,)
     place(GPU)
     assert skipped(k) == {("LlamaMLP", "its class has been modified")}
+
+
+@pytest.mark.parametrize("path", ["vae", "group_norm", "backward", "qr", "attention", "product"])
+def test_only_the_tensor_core_paths_wait_for_a_selftest_on_other_cards(paths, path):
+    assert paths.takes(path, GPU)
+    assert paths.takes(path, OTHER_GPU) == (path not in ("attention", "product"))
 
 
 @pytest.fixture

@@ -27,9 +27,9 @@ def archs(k):
         x, heads = (torch.empty(each, device=GPU, dtype=torch.float16) for each in ((64, 64), (1, 64, 2, 64)))
         with Calls() as calls:
             k.linear(x, x)
-            private.linear_kv(x, *(x, None) * 2)
-            private.linear_qkv(x, *(x, None) * 3)
-            private.linear_glu(x, *(x, None) * 2, 1)
+            private.linear_kv(x, *(x, None) * 2, None, None)
+            private.linear_qkv(x, *(x, None) * 3, None, None)
+            private.linear_glu(x, *(x, None) * 2, 1, None, None)
             k.attention(heads, heads, heads)
     *gemms, attention = (args[-1] for op, args in calls.seen if op.namespace != "prim")
     assert len(gemms) == 4

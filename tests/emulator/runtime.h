@@ -107,6 +107,15 @@ inline float __uint_as_float(uint32_t x) { return emulator::bits_of<float>(x); }
 inline float __int_as_float(int x) { return emulator::bits_of<float>(x); }
 inline uint32_t __float_as_uint(float x) { return emulator::bits_of<uint32_t>(x); }
 inline int __float_as_int(float x) { return emulator::bits_of<int>(x); }
+inline float __fmul_ru(float a, float b) {
+  const float nearest = a * b;
+  return nearest < double{a} * b ? std::nextafter(nearest, INFINITY) : nearest;
+}
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= ((uint64_t{high} << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<unsigned __int128>(a) * b >> 64; }
 inline float __fdividef(float a, float b) { return a / b; }

@@ -3,10 +3,13 @@ import sys
 import numpy as np
 import pytest
 import torch
+from peft import get_peft_model_state_dict
 from scripts import figure, read_video, run, run_here
 from transformers import T5Config, T5EncoderModel, T5Tokenizer
 
 from examples import mp4
+from tests.models.subjects import Ltx
+from tests.models.workflows import lora_config
 from tools.random_models import ltx_pipeline
 
 SCRIPT = "generate_video.py"
@@ -54,6 +57,32 @@ def test_a_batch_writes_one_readable_file_a_video(tmp_path, device):
     assert first.shape == second.shape == (9, 64, 96, 3)
     assert fps == 12
     assert distance(first, second) > 5
+
+
+@pytest.fixture(scope="module")
+def lora(tmp_path_factory):
+    pipe, folder = ltx_pipeline("tiny", "cpu", torch.float32), tmp_path_factory.mktemp("lora")
+    pipe.transformer.add_adapter(lora_config(Ltx()))
+    weights = {name: 4 * each for name, each in get_peft_model_state_dict(pipe.transformer).items()}
+    pipe.save_lora_weights(folder, transformer_lora_layers=weights, weight_name="a style.safetensors")
+    return folder / "a style.safetensors"
+
+
+@pytest.mark.parametrize("memory", [(), ("--low-memory",)], ids=["usual", "low memory"])
+def test_a_lora_has_its_stock_effect(tmp_path, device, lora, memory):
+    path, arguments = tmp_path / "out.mp4", (*TINY, "--device", device, "--warmup-iterations", 0, *memory)
+    stock = frames_of(path, *arguments, "--lora", lora, "--no-optimized-kernels")
+    assert distance(frames_of(path, *arguments, "--lora", lora), stock) < 1
+    assert distance(frames_of(path, *arguments, "--lora", lora, "--lora-scale", 0), stock) > 3
+
+
+def test_a_file_that_is_no_lora_is_named(tmp_path):
+    (tmp_path / "notes.safetensors").write_text("no tensors")
+    result = run_here(
+        SCRIPT, *TINY, "--lora", tmp_path / "notes.safetensors", "--output", tmp_path / "out.mp4"
+    )
+    assert "argument --lora: cannot load" in result.stderr
+    assert not (tmp_path / "out.mp4").exists()
 
 
 def test_patched_and_stock_draw_the_same_video(tmp_path, device):

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from diffusers import LTXConditionPipeline, LTXPipeline
-from diffusers.hooks import apply_group_offloading, apply_layerwise_casting
+from diffusers.hooks import apply_group_offloading
 from peft import LoraConfig, inject_adapter_in_model
 
 from tests.models.smollm2 import load_slice
@@ -20,19 +20,9 @@ from tools.random_models import ltx_pipeline, prompt_embeddings
 
 LTX, LLAMA = Ltx(), Llama("qwen2")
 each_subject = pytest.mark.parametrize("subject", [LTX, LLAMA], ids=["ltx", "qwen2"])
-# Rounding both factors to three bits moves a product by about 3.7%, and a wrong scale or a lost term by far
+# Rounding both factors to three bits moves a GEMM by about 3.7%, and a wrong scale or a lost term by far
 # more. The tiny Llama's large weights pass the error on, amplified, through every layer.
 LIMITS = {LTX: 0.03, LLAMA: 0.2}
-
-
-@pytest.fixture
-def where(k, fp8_device, monkeypatch):
-    """A device on which tiny models take FP8."""
-    for kind in ("GEMM", "JOINT"):
-        monkeypatch.setattr(k.dispatch.rules, f"MIN_{kind}_M", 32 if kind == "GEMM" else 17)
-        monkeypatch.setattr(k.dispatch.rules, f"MIN_{kind}_OUTPUTS", 1)
-    monkeypatch.setattr(k.dispatch.rules, "TUNED_HEAD_DIMS", (16, 64, 128))
-    return fp8_device
 
 
 def distance(actual, expected):
@@ -232,8 +222,8 @@ def test_the_text_under_the_mask_has_no_effect(k, where):
         assert torch.equal(LTX.run(model, where, encoder_attention_mask=mask), expected)
 
 
-def cast_layerwise(subject, model, device):
-    apply_layerwise_casting(model, torch.float8_e4m3fn, torch.bfloat16)
+def add_dora(subject, model, device):
+    inject_adapter_in_model(LoraConfig(target_modules=list(subject.lora_targets), use_dora=True), model)
 
 
 def offload_leaves(subject, model, device):
@@ -241,7 +231,7 @@ def offload_leaves(subject, model, device):
 
 
 @each_subject
-@pytest.mark.parametrize("change", [add_lora, cast_layerwise, offload_leaves])
+@pytest.mark.parametrize("change", [add_dora, offload_leaves])
 def test_fp8_is_not_claimed_for_layers_that_stay_in_sixteen_bits(k, where, subject, change):
     model = subject.build(where, torch.bfloat16)
     change(subject, model, where)
@@ -255,10 +245,10 @@ def test_fp8_is_not_claimed_for_layers_that_stay_in_sixteen_bits(k, where, subje
     assert not fp8_counts(counted(lambda: subject.run(model, where))[1])
 
 
-def test_a_lora_on_some_layers_is_reported_as_that(k, where):
+def test_a_dora_on_some_layers_is_reported_as_that(k, where):
     model = LTX.build(where, torch.bfloat16)
-    inject_adapter_in_model(LoraConfig(target_modules=["to_q"]), model)
-    with pytest.warns(UserWarning, match="4 of its 20 linear layers have an adapter"):
+    inject_adapter_in_model(LoraConfig(target_modules=["to_q"], use_dora=True), model)
+    with pytest.warns(UserWarning, match="4 of its 20 linear layers have DoRA"):
         assert "partly in FP8" in str(k.patch(model, fp8=True))
     assert counted(lambda: LTX.run(model, where))[1]["linear_fp8"]
 

@@ -29,15 +29,15 @@ each_family = pytest.mark.parametrize("subject", EVERY_FAMILY, ids=repr)
 each_diffusion_model = pytest.mark.parametrize("subject", DIFFUSION, ids=repr)
 either_order = pytest.mark.parametrize("patch_first", [False, True], ids=["before", "after"])
 
-PRODUCTS = {"linear", "linear_qkv", "attention"}
+GEMMS = {"linear", "linear_qkv", "attention"}
 # The ops that run in every dtype, and those that a GPU takes in 16 bits alone.
 OPS = {
-    FLUX: ({"adaln", "norm_rope_qk", "gated_add"}, PRODUCTS),
-    LTX2: ({"adaln", "rmsnorm", "rope", "rope_qk"}, {*PRODUCTS, "linear_kv"}),
-    Ltx2("ltx2", rope_type="interleaved"): ({"adaln", "rope", "norm_rope_qk"}, PRODUCTS),
-    DIT: ({"adaln"}, PRODUCTS),
-    SD15: ({"layernorm"}, {*PRODUCTS, "linear_kv", "linear_glu"}),
-    SDXL: ({"layernorm"}, {*PRODUCTS, "linear_kv", "linear_glu"}),
+    FLUX: ({"adaln", "norm_rope_qk", "gated_add"}, GEMMS),
+    LTX2: ({"adaln", "rmsnorm", "rope", "rope_qk"}, {*GEMMS, "linear_kv"}),
+    Ltx2("ltx2", rope_type="interleaved"): ({"adaln", "rope", "norm_rope_qk"}, GEMMS),
+    DIT: ({"adaln"}, GEMMS),
+    SD15: ({"layernorm"}, {*GEMMS, "linear_kv", "linear_glu"}),
+    SDXL: ({"layernorm"}, {*GEMMS, "linear_kv", "linear_glu"}),
     FALCON: ({"rope_qk", "gelu"}, {"attention"}),
     GEMMA: ({"adaln"}, set()),
 }

@@ -44,18 +44,18 @@ def disabled_logits(model):
         return logits(model)
 
 
-# What is done to a loaded LoRA, how it is run, and whether the products are plain again.
+# What is done to a loaded LoRA, how it is run, and whether the adapter is still to be applied.
 LORA_USES = {
-    "loaded": (lambda model: model, logits, False),
-    "scaled": (lambda model: model, scaled_logits, False),
+    "loaded": (lambda model: model, logits, True),
+    "scaled": (lambda model: model, scaled_logits, True),
     "disabled": (lambda model: model, disabled_logits, False),
-    "merged and unloaded": (lambda model: model.merge_and_unload(), logits, True),
-    "unloaded": (lambda model: model.unload(), logits, True),
+    "merged and unloaded": (lambda model: model.merge_and_unload(), logits, False),
+    "unloaded": (lambda model: model.unload(), logits, False),
 }
 
 
-@pytest.mark.parametrize(("use", "run", "is_plain"), LORA_USES.values(), ids=LORA_USES)
-def test_lora(k, use, run, is_plain, patch_first):
+@pytest.mark.parametrize(("use", "run", "is_applied"), LORA_USES.values(), ids=LORA_USES)
+def test_lora(k, use, run, is_applied, patch_first):
     def change(holder):
         config = lora_config(QWEN3, task_type="CAUSAL_LM", modules_to_save=["input_layernorm"])
         adapted = get_peft_model(holder.model, config).eval()
@@ -66,7 +66,7 @@ def test_lora(k, use, run, is_plain, patch_first):
         holder.model = use(adapted)
 
     ops = check_workflow(k, Holder, change, lambda holder: run(holder.model), patch_first)
-    assert bool(ops["linear_glu"]) == is_plain
+    assert (bool(ops["linear_glu"]), bool(ops["pack_lora"])) == (True, is_applied)
 
 
 GENERATION_SETTINGS = {

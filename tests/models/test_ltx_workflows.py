@@ -27,27 +27,27 @@ def fuse_and_unload(pipe):
     pipe.unload_lora_weights()
 
 
-# What is done to a loaded LoRA, the pipeline's arguments, and whether the products are plain again.
+# What is done to a loaded LoRA, the pipeline's arguments, and whether the adapter is still to be applied.
 LORA_USES = {
-    "scaled by the call": (lambda pipe: None, {"attention_kwargs": {"scale": 0.5}}, False),
-    "scaled": (lambda pipe: pipe.set_adapters("style", 0.5), {}, False),
+    "scaled by the call": (lambda pipe: None, {"attention_kwargs": {"scale": 0.5}}, True),
+    "scaled": (lambda pipe: pipe.set_adapters("style", 0.5), {}, True),
     "disabled": (LTXPipeline.disable_lora, {}, False),
     "fused": (LTXPipeline.fuse_lora, {}, False),
-    "unfused": (lambda pipe: (pipe.fuse_lora(), LTX.denoise(pipe), pipe.unfuse_lora()), {}, False),
-    "fused and unloaded": (fuse_and_unload, {}, True),
-    "unloaded": (LTXPipeline.unload_lora_weights, {}, True),
+    "unfused": (lambda pipe: (pipe.fuse_lora(), LTX.denoise(pipe), pipe.unfuse_lora()), {}, True),
+    "fused and unloaded": (fuse_and_unload, {}, False),
+    "unloaded": (LTXPipeline.unload_lora_weights, {}, False),
 }
 
 
-@pytest.mark.parametrize(("use", "arguments", "is_plain"), LORA_USES.values(), ids=LORA_USES)
-def test_lora(k, lora, use, arguments, is_plain, patch_first):
+@pytest.mark.parametrize(("use", "arguments", "is_applied"), LORA_USES.values(), ids=LORA_USES)
+def test_lora(k, lora, use, arguments, is_applied, patch_first):
     def change(pipe):
         pipe.load_lora_weights(lora, weight_name="pytorch_lora_weights.safetensors", adapter_name="style")
         LTX.denoise(pipe)
         use(pipe)
 
     ops = check_workflow(k, LTX.pipeline, change, lambda pipe: LTX.denoise(pipe, **arguments), patch_first)
-    assert (ops["norm_rope_qk"], ops["linear_qkv"]) == (4, 4 if is_plain else 0)
+    assert (ops["norm_rope_qk"], ops["linear_qkv"], bool(ops["pack_lora"])) == (4, 4, is_applied)
 
 
 def test_fuse_qkv_projections(k, patch_first):

@@ -8,7 +8,7 @@ import torch
 from tests.models.workflows import before_and_after, check_change, each_subject
 from tests.runtime.generating import Twins
 
-PRODUCTS = ("linear", "linear_qkv", "linear_kv", "linear_glu")
+GEMMS = ("linear", "linear_qkv", "linear_kv", "linear_glu")
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def test_torchao(k, torchao, subject, device, config, patch_first):
         torchao.quantize_(model, getattr(torchao, config)())
 
     ops = check_change(k, subject, device, quantize, patch_first)
-    assert not any(ops[name] for name in PRODUCTS)
+    assert not any(ops[name] for name in GEMMS)
 
 
 def test_quantising_takes_generate_off_the_fast_path(k, torchao, device):
@@ -77,4 +77,4 @@ def test_bitsandbytes(k, bitsandbytes, subject, device, bits, patch_first):
 
     unquantized = subject.run(subject.build(device), device)
     ops = check_change(k, subject, device, quantize, patch_first, compare=compare)
-    assert not any(ops[name] for name in PRODUCTS)
+    assert not any(ops[name] for name in GEMMS)

@@ -21,7 +21,7 @@ PATHS = {
     params=[pytest.param(name, marks=[pytest.mark.gpu] * ("cuda" in PATHS[name])) for name in PATHS]
 )
 def path(request, k):
-    """Forces each kernel of attention and the products in turn, and gives its (dtype, device)."""
+    """Forces each kernel of attention and the GEMMs in turn, and gives its (dtype, device)."""
     arch, dtype, device = PATHS[request.param]
     if arch == 100 and torch.cuda.get_device_capability() != (10, 0):
         pytest.skip("needs a GPU of compute capability 10.0")

@@ -1,4 +1,4 @@
-"""e4m3 from its definition, and each form of the FP8 product with its fp64 oracle."""
+"""e4m3 from its definition, and each form of the FP8 GEMM with its fp64 oracle."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -64,8 +64,8 @@ def check_attention(k, q, key, v, mask, causal):
     assert (448 * scales < 2 * v.abs().amax((1, 2, 3))[:, None].float()).all()
 
 
-def plain_product(x, weight, bias):
-    """PyTorch's own FP8 product. On a GPU it has the same short sums as ours."""
+def plain_gemm(x, weight, bias):
+    """PyTorch's own FP8 GEMM. On a GPU it has the same short accumulators as ours."""
     rows = x[0].flatten(0, -2)
     if rows.is_cuda:
         one, features = torch.ones((), device=rows.device), len(weight[0])
@@ -78,7 +78,7 @@ def plain_product(x, weight, bias):
     return (sums.unflatten(0, x[1].shape) * x[1][..., None] * weight[1] + bias).to(bias.dtype)
 
 
-def exact_product(x, weight, bias):
+def exact_gemm(x, weight, bias):
     return restored(*x) @ restored(*weight).T + bias.double()
 
 
@@ -86,6 +86,7 @@ class Inputs(NamedTuple):
     x: tuple
     layers: list  # of (weight, bias)
     extras: tuple  # a gate for each sample, its table, a residual
+    lora: tuple = (None, None)
 
     @classmethod
     def draw(cls, k, sizes, dtype, device):
@@ -116,11 +117,11 @@ class Inputs(NamedTuple):
 class Form(NamedTuple):
     name: str
     call: Callable
-    formula: Callable  # of the three layers' products, and the extras
+    formula: Callable  # of the three layers' outputs, and the extras
 
     def expected(self, inputs):
-        plain = [plain_product(inputs.x, *layer) for layer in inputs.layers]
-        exact = [exact_product(inputs.x, *layer) for layer in inputs.layers]
+        plain = [plain_gemm(inputs.x, *layer) for layer in inputs.layers]
+        exact = [exact_gemm(inputs.x, *layer) for layer in inputs.layers]
         extras = [each.double() for each in inputs.extras]
         return self.formula(PLAIN, plain, *inputs.extras), self.formula(EXACT, exact, *extras)
 
@@ -138,24 +139,24 @@ class Form(NamedTuple):
 
 def to_fp8(ops, t):
     weight, bias = t.layers[0]
-    return ops.linear_to_fp8(*t.x, *weight, bias, GELU_TANH, t.float16)
+    return ops.linear_to_fp8(*t.x, *weight, bias, GELU_TANH, *t.lora, t.float16)
 
 
 FORMS = [
     Form(
         "bias",
-        lambda ops, t: ops.linear_fp8(*t.operands(1), 0, None, None, None, t.float16),
+        lambda ops, t: ops.linear_fp8(*t.operands(1), 0, None, None, None, *t.lora, t.float16),
         lambda f, y, *_: y[0],
     ),
     Form(
         "gated",
-        lambda ops, t: ops.linear_fp8(*t.operands(1), GELU, *t.extras, t.float16),
+        lambda ops, t: ops.linear_fp8(*t.operands(1), GELU, *t.extras, *t.lora, t.float16),
         lambda f, y, gate, table, residual: residual + (gate + table) * f.gelu(y[0]),
     ),
-    Form("qkv", lambda ops, t: ops.linear_qkv_fp8(*t.operands(3), t.float16), lambda f, y, *_: y),
+    Form("qkv", lambda ops, t: ops.linear_qkv_fp8(*t.operands(3), *t.lora, t.float16), lambda f, y, *_: y),
     Form(
         "swiglu",
-        lambda ops, t: ops.linear_glu_fp8(*t.operands(2), SILU, t.float16),
+        lambda ops, t: ops.linear_glu_fp8(*t.operands(2), SILU, *t.lora, t.float16),
         lambda f, y, *_: f.silu(y[0]) * y[1],
     ),
     Form("to-fp8", to_fp8, lambda f, y, *_: f.gelu_tanh(y[0])),

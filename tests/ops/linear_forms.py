@@ -1,4 +1,4 @@
-"""Each form of the product: its inputs, its call and its formula, as in row_ops."""
+"""Each form of the GEMM: its inputs, its call and its formula, as in row_ops."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from tests.accuracy import as_tuple, assert_accurate, poison_next_outputs
 from tests.ops.row_ops import EXACT, PLAIN, random_tensor
 
 GELU, SILU = 1, 3
-# Two samples of these, at 2,184 features and a long sum, take each of Hopper's two-abreast tiles.
+# Two samples of these, at an N of 2,184 and a long K, take each of Hopper's cooperative tiles.
 COOPERATIVE_M = (2213, 3743, 3925, 4242)
 
 
@@ -40,8 +40,8 @@ class Form(NamedTuple):
         assert_accurate(self.call(k, *inputs), plain, oracle, longest_sum=inputs[0].shape[-1])
 
 
-def private(k, name, *arguments):
-    return getattr(k.ops.gemm, "linear_op" if name == "linear" else name)(*arguments)
+def private(k, name, *arguments, lora=(None, None)):
+    return getattr(k.ops.gemm, "linear_op" if name == "linear" else name)(*arguments, *lora)
 
 
 FORMS = [

@@ -183,7 +183,7 @@ def test_products_of_any_size(k, fp8_device, form, sizes):
 
 
 @each_form
-def test_factors_without_scales_are_quantized_by_the_product(k, fp8_device, form):
+def test_factors_without_scales_are_quantized_by_the_gemm(k, fp8_device, form):
     inputs = Inputs.draw(k, (2, 37, 48, 80), torch.bfloat16, fp8_device)
 
     def given_as(make):

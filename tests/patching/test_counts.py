@@ -4,10 +4,11 @@ import contextlib
 
 import pytest
 import torch
+from peft import inject_adapter_in_model
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from tests.models.subjects import Llama, Ltx, counted
-from tests.models.workflows import add_lora, each_subject
+from tests.models.workflows import each_subject, lora_config
 
 LTX, LLAMA = Ltx(), Llama()
 
@@ -37,7 +38,7 @@ def test_all_of_a_layers_work_as_fallbacks(k, device, mode, implementation):
     with mode(), report.counting() as counts:
         LLAMA.run(model, device)
     assert not counts.kernels
-    # The head's product is in no patched module.
+    # The head's GEMM is in no patched module.
     assert counts.fallbacks == {"product": 14, "attention": 2, "norm": 5, "activation": 2}
     assert str(report).endswith(
         "Kernels: 0.\nFallbacks to PyTorch: 23 (product 14, norm 5, attention 2, activation 2)."
@@ -50,7 +51,7 @@ def test_each_block_counts_anew(k):
     report = k.patch(model)
     with report.counting() as plain:
         LLAMA.run(model, "cpu")
-    add_lora(LLAMA, model, "cpu")
+    inject_adapter_in_model(lora_config(LLAMA, lora_dropout=0.5), model).train()
     with report.counting() as adapted:
         LLAMA.run(model, "cpu")
     assert not plain.fallbacks

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.fused.test_precision import LTX, fp8_copy, where  # noqa: F401
+from tests.fused.test_precision import LTX, fp8_copy
 from tests.runtime.generating import STEPS, Twins
 
 
@@ -122,7 +122,7 @@ def test_another_thread_may_do_anything_while_generate_records(k, busy_neighbour
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
 @torch.no_grad()
-def test_or_while_a_denoiser_does(k, where, busy_neighbour):  # noqa: F811
+def test_or_while_a_denoiser_does(k, where, busy_neighbour):
     model = fp8_copy(k, LTX.build(where, torch.bfloat16))
     first, *others = (LTX.run(model, where, 11) for _ in range(4))
     assert all(torch.equal(first, each) for each in others)

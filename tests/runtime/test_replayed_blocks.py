@@ -6,13 +6,14 @@ import weakref
 
 import pytest
 import torch
-from diffusers import LTXConditionPipeline, LTXPipeline
+from diffusers import LTXAutoBlocks, LTXConditionPipeline, LTXI2VLongMultiPromptPipeline, LTXPipeline
 
-from tests.fused.test_precision import LTX, denoise, fp8_copy, scale_after_the_second_step, where  # noqa: F401
+from tests.fused import test_adapters as adapters
+from tests.fused.test_precision import LTX, denoise, fp8_copy, scale_after_the_second_step
 from tests.models.subjects import Ltx
 from tests.models.test_workflows import add_lora, hook_children, load_other_weights, replace_a_norm
 from tests.models.workflows import prepare_and_unwrap, without_collector
-from tools.random_models import ltx_pipeline
+from tools.random_models import ltx_pipeline, prompt_embeddings
 
 pytestmark = pytest.mark.usefixtures("where")
 
@@ -123,6 +124,51 @@ def test_a_change_takes_effect_at_the_next_call(k, device, replays, change):
     assert all(torch.equal(LTX.run(model, device), expected) for _ in range(4))
 
 
+def rescale(model):
+    adapters.lora_layers(model)[3].scale_layer(0.25)
+
+
+def change_an_adapter_in_place(model):
+    adapters.lora_layers(model)[2].lora_B["one"].weight.data.view(torch.uint8).bitwise_and_(0xF0)
+
+
+ADAPTER_CHANGES = {
+    "scale": rescale,
+    "weights": change_an_adapter_in_place,
+    "active": lambda model: adapters.every_layer("set_adapter", "not_active")(LTX, model),
+    "disabled": lambda model: adapters.every_layer("enable_adapters", False)(LTX, model),
+    "hook": lambda model: (
+        adapters.lora_layers(model)[0].lora_A["one"].register_forward_hook(lambda _, x, out: out * 9)
+    ),
+}
+
+
+@pytest.mark.parametrize("change", ADAPTER_CHANGES.values(), ids=ADAPTER_CHANGES)
+@pytest.mark.parametrize("name", ["several", "stored with a LoRA"])
+def test_adapters_and_stored_weights_are_replayed_and_followed(k, device, replays, name, change):
+    model, twin = (
+        adapters.patched_then_changed(k, LTX, device, adapters.FUSED[name], fp8=True) for _ in "ab"
+    )
+    results = [LTX.run(model, device) for _ in range(4)]
+    assert len(replays) == 2
+    assert all(torch.equal(each, results[0]) for each in results)
+    change(model), change(twin)
+    expected = LTX.run(twin, device)
+    assert not torch.equal(expected, results[0])
+    assert all(torch.equal(LTX.run(model, device), expected) for _ in range(4))
+
+
+@pytest.mark.parametrize("name", ["plain", "hot-swapped"])
+def test_the_scale_of_a_call_is_followed(k, device, replays, name):
+    def run(each, scale):
+        return Ltx.run(LTX, each, device, 11, attention_kwargs={"scale": scale})
+
+    model = adapters.patched_then_changed(k, LTX, device, adapters.FUSED[name], fp8=True)
+    for scale in (0.5, 0.5, 0.5, 0.5, 2.0):
+        assert torch.equal(run(model, scale), run(copy.deepcopy(model), scale))
+    assert replays
+
+
 def test_a_hook_runs_at_every_call(k, device, replays):
     model, calls = warm_model(k, device), []
     model.transformer_blocks[1].attn2.to_k.register_forward_hook(lambda *_: calls.append(1))
@@ -161,6 +207,38 @@ def test_one_graph_serves_every_call_and_follows_a_callback(k, device, replays, 
     assert (len(replays), len({graph() for graph in replays})) == (8, 1)
     monkeypatch.setattr(k.runtime.graphs, "can_replay", lambda device: False)
     assert all(map(torch.equal, results, two_calls(twin)))
+
+
+def modular(pipe, prompt):
+    blocks = LTXAutoBlocks()
+    for name in set(blocks.sub_blocks) - {"denoise"}:
+        del blocks.sub_blocks[name]
+    built = blocks.init_pipeline()
+    built.update_components(transformer=pipe.transformer, scheduler=pipe.scheduler)
+    return built, {"output": "latents", **prompt}
+
+
+def long_prompt(pipe, prompt):
+    built = LTXI2VLongMultiPromptPipeline(**pipe.components)
+    built.encode_prompt = lambda **_: prompt.values()
+    return built, {"prompt": "a fox | the sea", "output_type": "latent", "guidance_scale": 3.0}
+
+
+@pytest.mark.parametrize("build", [modular, long_prompt])
+def test_other_pipelines_are_replayed_too(k, device, replays, monkeypatch, build):
+    def run():
+        sizes = {"height": 256, "width": 256, "num_frames": 25, "num_inference_steps": 4}
+        result = pipe(**sizes, **options, generator=torch.Generator(device).manual_seed(0))
+        return getattr(result, "frames", result)
+
+    ordinary = ltx_pipeline("tiny", device, torch.bfloat16)
+    adapters.inject(LTX, ordinary.transformer)
+    pipe, options = build(ordinary, prompt_embeddings(ordinary, tokens=16))
+    assert k.patch(pipe, fp8=True, strict=True).models[0].detail == "is patched, in FP8"
+    replayed = run()
+    assert len(replays) >= 2
+    monkeypatch.setattr(k.runtime.graphs, "can_replay", lambda device: False)
+    assert torch.equal(replayed, run())
 
 
 def test_a_function_that_is_replaced_takes_effect_at_the_next_call(k, device, replays, monkeypatch):

@@ -1,4 +1,4 @@
-"""Compiler and linker flags: the Hub builder's, but for the few that docs/building.md lists."""
+"""Compiler and linker flags: the Hub builder's, but for the few that docs/contributing/building.md lists."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""The command line, and the steps in order. docs/publishing.md describes them."""
+"""The command line, and the steps in order. docs/contributing/publishing.md describes them."""
 
 import argparse
 import shutil

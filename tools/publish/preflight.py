@@ -27,7 +27,9 @@ def check_machine() -> None:
         raise PublishError("publishing needs Linux: elsewhere the Hub builder makes no CUDA variant")
     for program in ("git", "nix"):
         if shutil.which(program) is None:
-            raise PublishError(f"{program} is not on PATH; docs/publishing.md says what to install")
+            raise PublishError(
+                f"{program} is not on PATH; docs/contributing/publishing.md says what to install"
+            )
 
 
 def check_committed() -> None:

@@ -63,6 +63,25 @@ void GemmCall::gate_and_add(const OptionalTensor& gate, const OptionalTensor& ta
   p_.rows_per_gate = shares ? sharing : 1;
 }
 
+void GemmCall::add_lora(const OptionalTensor& x, const OptionalTensor& weight) {
+  require(x.has_value() == weight.has_value(), "lora_x", "and lora_weight must come together");
+  if (!x || !has_work()) return;
+  int64_t n = 0;
+  for (int i = 0; i < p_.count; ++i) n += p_.projections[i].n;
+  require(weight->dim() == 2 && weight->size(0) == n && weight->size(1) % 8 == 0, "lora_weight",
+          "must be [N, rank], with a multiple of 8 for the rank");
+  Sizes sizes = sizes_;
+  sizes.back() = p_.count * weight->size(1);
+  require(sizes_of(*x) == sizes && sizes.back() <= gemm::kMaxMK, "lora_x",
+          "must have the rank's columns for each layer, in each of x's rows");
+  const auto data_of = [&](const char* name, const Tensor& tensor) {
+    require_like_output(name, tensor);
+    const bool fits = tensor.is_contiguous() && is_aligned(tensor.const_data_ptr(), 0);
+    return fits ? tensor.const_data_ptr() : copy_of(name, tensor, sizes_of(tensor));
+  };
+  p_.lora = {data_of("lora_x", *x), data_of("lora_weight", *weight), static_cast<int>(weight->size(1))};
+}
+
 void GemmCall::run(int64_t arch) {
   if (!has_work()) return;
   const DeviceFacts facts = device_.facts(arch);

@@ -24,6 +24,8 @@ class GemmCall {
   Tensor project(const Layer& layer);
   void multiply_by(const Layer& layer);
   void gate_and_add(const OptionalTensor& gate, const OptionalTensor& table, const OptionalTensor& residual);
+  // After the projections. See gemm::Lora.
+  void add_lora(const OptionalTensor& x, const OptionalTensor& weight);
   void run(int64_t arch);
 
  protected:

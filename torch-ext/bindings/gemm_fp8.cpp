@@ -1,5 +1,5 @@
 // GEMMs on e4m3 values with a scale for each row. All else is float16, or else bfloat16. An operand that
-// comes without scales is a 16-bit one, and is quantised first.
+// comes without scales is quantised first, unless it is a weight that was stored in e4m3.
 #include "bindings/gemm_call.h"
 #include "bindings/library.h"
 #include "bindings/quantize.h"
@@ -10,11 +10,12 @@ namespace {
 #if defined(CUDA_KERNEL)
 // An operand of a GEMM, in e4m3.
 struct Rows {
-  Tensor values, scales;
-  OptionalTensor norms;
+  Tensor values;
+  OptionalTensor scales, norms;
 
   static Rows of(const Tensor& values, const OptionalTensor& scales, const OptionalTensor& norms = {}) {
-    if (scales) return {values, *scales, norms};
+    if (scales || values.scalar_type() == torch::headeronly::ScalarType::Float8_e4m3fn)
+      return {values, scales, norms};
     auto [own_values, own_scales, own_norms] = quantize(values);
     return {own_values, own_scales, own_norms};
   }
@@ -38,6 +39,7 @@ class Fp8GemmCall : GemmCall {
     scaled_.x_scales = checked_floats("x_scales", x.scales, p_.m);
   }
 
+  using GemmCall::add_lora;
   using GemmCall::gate_and_add;
 
   Tensor project(const Fp8Layer& layer) {
@@ -56,8 +58,8 @@ class Fp8GemmCall : GemmCall {
     projection.out = out.mutable_data_ptr();
     scaled_.out_scales = floats_of(out_scales);
     scaled_.x_norms = checked_floats("x_norms", x_norms, p_.m);
-    scaled_.weight_norms = checked_floats("weight_norms", layer.weight.norms, projection.n);
-    scaled_.bounds = floats_of(held_.emplace_back(allocate(x_, {2}, Dtype::kFloat32)));
+    if (layer.weight.scales)
+      scaled_.weight_norms = checked_floats("weight_norms", layer.weight.norms, projection.n);
     return {out, out_scales};
   }
 
@@ -69,6 +71,10 @@ class Fp8GemmCall : GemmCall {
   void run() {
     if (!has_work()) return;
     static_cast<gemm::Params&>(scaled_) = p_;
+    if (scaled_.out_scales) {
+      scaled_.bounds =
+          floats_of(held_.emplace_back(allocate(x_, {gemm::BoundsWorkspace(scaled_).end}, Dtype::kFloat32)));
+    }
     const DeviceFacts facts = device_.facts(0);
     check("linear_fp8", gemm::linear_fp8 ? gemm::linear_fp8(scaled_, gemm::make_plan(scaled_, facts), facts,
                                                             device_.stream())
@@ -79,6 +85,7 @@ class Fp8GemmCall : GemmCall {
   void add_scales(const Fp8Layer& layer) {
     require(sizes_.back() % 8 == 0, layer.weight_name, "must have a multiple of 8 rows");
     held_.push_back(layer.weight.values);
+    if (!layer.weight.scales) return;
     scaled_.weight_scales[p_.count - 1] = checked_floats("weight_scales", layer.weight.scales, sizes_.back());
   }
 
@@ -97,11 +104,13 @@ class Fp8GemmCall : GemmCall {
 Tensor linear_fp8(const Tensor& x, const OptionalTensor& x_scales, const Tensor& weight,
                   const OptionalTensor& weight_scales, const OptionalTensor& bias, int64_t activation,
                   const OptionalTensor& gate, const OptionalTensor& gate_table,
-                  const OptionalTensor& residual, bool float16) {
+                  const OptionalTensor& residual, const OptionalTensor& lora_x,
+                  const OptionalTensor& lora_weight, bool float16) {
   const Rows rows = Rows::of(x, x_scales);
   Fp8GemmCall call(rows, activation, float16);
   Tensor out = call.project({"weight", Rows::of(weight, weight_scales), "bias", bias});
   call.gate_and_add(gate, gate_table, residual);
+  call.add_lora(lora_x, lora_weight);
   call.run();
   return out;
 }
@@ -112,12 +121,14 @@ std::tuple<Tensor, Tensor, Tensor> linear_qkv_fp8(const Tensor& x, const Optiona
                                                   const OptionalTensor& k_scales,
                                                   const OptionalTensor& k_bias, const Tensor& v_weight,
                                                   const OptionalTensor& v_scales,
-                                                  const OptionalTensor& v_bias, bool float16) {
+                                                  const OptionalTensor& v_bias, const OptionalTensor& lora_x,
+                                                  const OptionalTensor& lora_weight, bool float16) {
   const Rows rows = Rows::of(x, x_scales);
   Fp8GemmCall call(rows, 0, float16);
   Tensor q = call.project({"q_weight", Rows::of(q_weight, q_scales), "q_bias", q_bias});
   Tensor k = call.project({"k_weight", Rows::of(k_weight, k_scales), "k_bias", k_bias});
   Tensor v = call.project({"v_weight", Rows::of(v_weight, v_scales), "v_bias", v_bias});
+  call.add_lora(lora_x, lora_weight);
   call.run();
   return {q, k, v};
 }
@@ -125,11 +136,13 @@ std::tuple<Tensor, Tensor, Tensor> linear_qkv_fp8(const Tensor& x, const Optiona
 Tensor linear_glu_fp8(const Tensor& x, const OptionalTensor& x_scales, const Tensor& gate_weight,
                       const OptionalTensor& gate_scales, const OptionalTensor& gate_bias,
                       const Tensor& up_weight, const OptionalTensor& up_scales, const OptionalTensor& up_bias,
-                      int64_t activation, bool float16) {
+                      int64_t activation, const OptionalTensor& lora_x, const OptionalTensor& lora_weight,
+                      bool float16) {
   const Rows rows = Rows::of(x, x_scales);
   Fp8GemmCall call(rows, activation, float16);
   Tensor out = call.project({"gate_weight", Rows::of(gate_weight, gate_scales), "gate_bias", gate_bias});
   call.multiply_by({"up_weight", Rows::of(up_weight, up_scales), "up_bias", up_bias});
+  call.add_lora(lora_x, lora_weight);
   call.run();
   return out;
 }
@@ -137,11 +150,12 @@ Tensor linear_glu_fp8(const Tensor& x, const OptionalTensor& x_scales, const Ten
 TensorPair linear_to_fp8(const Tensor& x, const OptionalTensor& x_scales, const OptionalTensor& x_norms,
                          const Tensor& weight, const OptionalTensor& weight_scales,
                          const OptionalTensor& weight_norms, const OptionalTensor& bias, int64_t activation,
-                         bool float16) {
+                         const OptionalTensor& lora_x, const OptionalTensor& lora_weight, bool float16) {
   const Rows rows = Rows::of(x, x_scales, x_norms);
   Fp8GemmCall call(rows, activation, float16);
   auto out = call.project_to_fp8({"weight", Rows::of(weight, weight_scales, weight_norms), "bias", bias},
                                  rows.norms);
+  call.add_lora(lora_x, lora_weight);
   call.run();
   return out;
 }
@@ -150,19 +164,23 @@ TensorPair linear_to_fp8(const Tensor& x, const OptionalTensor& x_scales, const 
 const Op kOps[] = {
     LTX_CUDA_OP(linear_fp8,
                 "(Tensor x, Tensor? x_scales, Tensor weight, Tensor? weight_scales, Tensor? bias, "
-                "int activation, Tensor? gate, Tensor? gate_table, Tensor? residual, bool float16) "
+                "int activation, Tensor? gate, Tensor? gate_table, Tensor? residual, Tensor? lora_x, Tensor? "
+                "lora_weight, bool float16) "
                 "-> Tensor"),
-    LTX_CUDA_OP(linear_qkv_fp8,
-                "(Tensor x, Tensor? x_scales, Tensor q_weight, Tensor? q_scales, Tensor? q_bias, "
-                "Tensor k_weight, Tensor? k_scales, Tensor? k_bias, Tensor v_weight, Tensor? v_scales, "
-                "Tensor? v_bias, bool float16) -> (Tensor, Tensor, Tensor)"),
+    LTX_CUDA_OP(
+        linear_qkv_fp8,
+        "(Tensor x, Tensor? x_scales, Tensor q_weight, Tensor? q_scales, Tensor? q_bias, "
+        "Tensor k_weight, Tensor? k_scales, Tensor? k_bias, Tensor v_weight, Tensor? v_scales, "
+        "Tensor? v_bias, Tensor? lora_x, Tensor? lora_weight, bool float16) -> (Tensor, Tensor, Tensor)"),
     LTX_CUDA_OP(linear_glu_fp8,
                 "(Tensor x, Tensor? x_scales, Tensor gate_weight, Tensor? gate_scales, Tensor? gate_bias, "
-                "Tensor up_weight, Tensor? up_scales, Tensor? up_bias, int activation, bool float16) "
+                "Tensor up_weight, Tensor? up_scales, Tensor? up_bias, int activation, Tensor? lora_x, "
+                "Tensor? lora_weight, bool float16) "
                 "-> Tensor"),
     LTX_CUDA_OP(linear_to_fp8,
                 "(Tensor x, Tensor? x_scales, Tensor? x_norms, Tensor weight, Tensor? weight_scales, "
-                "Tensor? weight_norms, Tensor? bias, int activation, bool float16) -> (Tensor, Tensor)"),
+                "Tensor? weight_norms, Tensor? bias, int activation, Tensor? lora_x, Tensor? lora_weight, "
+                "bool float16) -> (Tensor, Tensor)"),
 };
 
 }  // namespace

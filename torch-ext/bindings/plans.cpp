@@ -22,6 +22,7 @@ constexpr std::pair<const char*, int64_t> kLimits[] = {
     {"gemm.max_gemv_m", gemm::kMaxGemvM},
     {"rowwise.max_backward_elements", rowwise::kMaxBackwardElements},
     {"rowwise.max_backward_row_bytes", rowwise::kMaxResidentRowBytes},
+    {"rowwise.max_piece_elements", rowwise::kMaxPieceElements},
     {"rowwise.max_quantized_width", rowwise::kMaxQuantizedWidth},
     {"rowwise.max_stacked_matrices", rowwise::kMaxStackedMatrices},
     {"vector_bytes", kVectorBytes},

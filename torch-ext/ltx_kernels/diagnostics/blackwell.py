@@ -55,7 +55,7 @@ PROBES = (
         "product",
         "SwiGLU",
         lambda new: (new(2000, 4096), *new.weight(2, 8192, 4096)),
-        lambda x, gate, up: gemm.linear_glu(x, gate, None, up, None, SILU),
+        lambda x, gate, up: gemm.linear_glu(x, gate, None, up, None, SILU, None, None),
         lambda x, gate, up: functional.silu(functional.linear(x, gate)) * functional.linear(x, up),
         only_on=BLACKWELL,
     ),

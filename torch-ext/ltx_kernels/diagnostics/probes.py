@@ -152,7 +152,7 @@ PROBES = (
         "product",
         "Q, K and V",
         lambda new: (new(*VIDEO, 2048), *_joint_layers(new)),
-        gemm.linear_qkv,
+        lambda *operands: gemm.linear_qkv(*operands, None, None),
         lambda x, *layers: [functional.linear(x, *layers[i : i + 2]) for i in (0, 2, 4)],
     ),
     Probe(
@@ -214,7 +214,7 @@ PROBES = (
             *stock.quantize(new.weight(8192, 2048)),
             new(8192),
         ),
-        ours=lambda *operands: fp8.linear_fp8(*operands, 0, None, None, None, False),
+        ours=lambda *operands: fp8.linear_fp8(*operands, 0, *(None,) * 5, False),
         stock=stock.linear_fp8,
         **_FP8,
     ),

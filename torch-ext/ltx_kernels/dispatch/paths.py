@@ -12,15 +12,18 @@ from .._ops import ops
 HOPPER = 9
 BLACKWELL = 10  # on 10.0, attention and the GEMM are the tcgen05 kernels
 
-# The compute capabilities, by major number, that take each path by default. QR gains so much on Hopper, with
-# every arch's kernels, that no card is likely to lose.
+EVERY_CARD = (7, 8, HOPPER, BLACKWELL, 11, 12)
+
+# The compute capabilities, by major number, that take each path by default. Memory-bound kernels of one
+# source need no tuning for a card. QR gains so much on Hopper, with every arch's kernels, that no card is
+# likely to lose.
 PROVEN_ON: dict[str, tuple[int, ...]] = {
     "attention": (HOPPER,),
     "product": (HOPPER,),
-    "vae": (HOPPER,),
-    "group_norm": (HOPPER,),
-    "backward": (HOPPER,),
-    "qr": (7, 8, HOPPER, BLACKWELL, 11, 12),
+    "vae": EVERY_CARD,
+    "group_norm": EVERY_CARD,
+    "backward": EVERY_CARD,
+    "qr": EVERY_CARD,
 }
 
 _MAJOR_LIMIT: int = ops.arch_limit() // 10

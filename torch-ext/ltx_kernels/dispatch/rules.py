@@ -14,7 +14,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from . import paths
+from . import arch, paths
 from .arch import GEMM
 from .limits import MAX_GEMV_M
 
@@ -71,6 +71,14 @@ def takes_our_gemm(like: Tensor, m: int, n: int, layers: int = 1, only_adds: boo
     if not is_faster and (torch.compiler.is_compiling() or not _IS_SHORT_STEP.get()):
         return False
     return paths.takes(GEMM, like.device) and has_tensor_cores(like)
+
+
+def takes_our_lora(like: Tensor, m: int) -> bool:
+    """Whether our GEMM, where it is taken, has a form with adapters. The GEMV kernel has none."""
+    if not like.is_cuda:
+        return True
+    is_tiled = m > MAX_GEMV_M or (not torch.compiler.is_compiling() and _IS_SHORT_STEP.get())
+    return is_tiled and paths.major(like.device) == paths.HOPPER and not arch.forced
 
 
 def takes_fp8(like: Tensor, m: int, n: int, layers: int = 1) -> bool:

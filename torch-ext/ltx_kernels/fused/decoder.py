@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 from torch import Tensor
 
@@ -13,7 +13,9 @@ from ..ops.attention import attention_op
 from ..ops.gemm import linear_op
 from ..ops.norms import rmsnorm_op
 from .attention import AttentionSpec
-from .linear import Parameters
+from .gemm import NO_LORA
+
+Parameters = tuple[Tensor, Optional[Tensor]]  # a weight and a bias
 
 
 class DecoderSpec(NamedTuple):
@@ -62,10 +64,10 @@ def step_layer(
         x, *layer.attention_norm, *projections, q_norm.weight, *k_norm, *rope, *kv_cache, lengths
     )
     heads, _ = attention_op(query, *kv_cache, mask, lengths, layer.scale, True, layer.window, False)
-    x = linear_op(heads.flatten(1), *layer.out, NO_ACTIVATION, None, None, x)
+    x = linear_op(heads.flatten(1), *layer.out, NO_ACTIVATION, None, None, x, *NO_LORA)
     gated = decode.norm_linear_glu(x, *layer.mlp_norm, *layer.gate, *layer.up, layer.activation)
-    return linear_op(gated, *layer.down, NO_ACTIVATION, None, None, x)
+    return linear_op(gated, *layer.down, NO_ACTIVATION, None, None, x, *NO_LORA)
 
 
 def step_logits(x: Tensor, norm: StepNorm, head: Parameters) -> Tensor:
-    return linear_op(rmsnorm_op(x, *norm), *head, NO_ACTIVATION, None, None, None)
+    return linear_op(rmsnorm_op(x, *norm), *head, NO_ACTIVATION, None, None, None, *NO_LORA)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,7 @@ class Weight(NamedTuple):
 _SOURCE: ContextVar[Callable[[nn.Linear], Weight] | None] = ContextVar("fp8_weights", default=None)
 
 
-def fp8_weight(layer: nn.Linear, weight: Tensor) -> Weight:
+def fp8_weight(layer: Any, weight: Tensor) -> Weight:
     source = None if torch.compiler.is_compiling() else _SOURCE.get()
     return Weight(weight) if source is None else source(layer)
 

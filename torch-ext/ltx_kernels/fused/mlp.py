@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from ..dispatch.rules import Precision
 from ..ops import activations, fp8, gemm
 from ..ops.activations import ACTIVATIONS, GELU, GELU_TANH, SILU
-from ..patching.guards import are_beside, is_plain_tensor, plain_parameters, runs_stock
+from ..patching.guards import are_beside, is_plain_tensor, runs_stock
+from ..patching.linears import Adapter, Linear
 from ..patching.marks import mark_of
 from ..patching.pending import Activation, value
-from .linear import PendingLinear, activated, fp8_operands, linear, operand
+from .gemm import by_pytorch, fp8_operands, lora_operands, operand, parameters_of, read, rows_of
+from .linear import PendingLinear, activated, linear
 from .quantized import Quantized
 
 
@@ -41,22 +43,29 @@ def activate(function: Any, x: Activation) -> Activation:
     return activated(value(x), activation)
 
 
+def _glu(x: Any, layers: list[Linear], activation: int) -> Tensor:
+    rest = (activation, *lora_operands(x, layers))
+    if isinstance(x, Quantized):
+        return fp8.linear_glu_fp8(*fp8_operands(x, layers), *rest, x.dtype == torch.float16)
+    return gemm.linear_glu(x, *parameters_of(layers), *rest)
+
+
 def glu(owner: nn.Module, gate: nn.Module, up: nn.Module, function: nn.Module, x: Activation) -> Tensor:
     """`function(gate(x)) * up(x)`."""
     activation = activation_of(function) if runs_stock(function) else None
-    first, second = plain_parameters(gate, nn.Linear), plain_parameters(up, nn.Linear)
-    if activation is not None and first is not None and second is not None:
+    first, second = read(gate, x), read(up, x)
+    if activation is None or first is None or second is None:
+        x = value(x)
+        if activation != SILU:
+            return function(gate(x)) * up(x)
+        gates, ups = gate(x), up(x)
+    else:
         x, is_ours = operand(mark_of(owner).precision, x, [first, second])
-        if isinstance(x, Quantized):
-            operands = fp8_operands(x, [gate, up], [first, second])
-            return fp8.linear_glu_fp8(*operands, activation, x.dtype == torch.float16)
-        if is_ours:
-            return gemm.linear_glu(x, *first, *second, activation)
-    x = value(x)
-    if activation != SILU:
-        return function(gate(x)) * up(x)
-    gates, ups = gate(x), up(x)
-    if not are_beside(gates, ups):
+        # Two widened weights at once would be more than stock holds, unless the activations are larger still.
+        if is_ours and (isinstance(x, Quantized) or first.compute_dtype is None or rows_of(x) >= x.shape[-1]):
+            return _glu(x, [first, second], activation)
+        gates, ups = by_pytorch(x, [first, second])
+    if activation != SILU or not are_beside(gates, ups):
         return function(gates) * ups
     if gates.dtype != ups.dtype:
         dtype = torch.promote_types(gates.dtype, ups.dtype)
@@ -64,16 +73,20 @@ def glu(owner: nn.Module, gate: nn.Module, up: nn.Module, function: nn.Module, x
     return activations.swiglu_op(gates, ups)
 
 
+def _outputs(layer: Linear, rows: slice) -> Linear:
+    adapters = layer.adapters and [Adapter(down, up[rows], scale) for down, up, scale in layer.adapters]
+    bias = None if layer.bias is None else layer.bias[rows]
+    return Linear(layer.weight[rows], bias, layer.base, layer.compute_dtype, adapters)
+
+
 def geglu(owner: nn.Module, layer: nn.Module, x: Activation) -> Tensor:
     """The first half of `layer(x)` times the GELU of the second."""
-    parameters = plain_parameters(layer, nn.Linear)
-    if parameters is not None and mark_of(owner).precision is Precision.NATIVE:
-        weight, bias = parameters
-        x, is_ours = operand(Precision.NATIVE, x, [parameters])
-        if is_ours and weight.shape[0] % 16 == 0:  # each half is a layer to the kernel
-            up, gate = weight.chunk(2)
-            up_bias, gate_bias = (None, None) if bias is None else bias.chunk(2)
-            return gemm.linear_glu(x, gate, gate_bias, up, up_bias, GELU)
+    found = read(layer, x)
+    if found is not None and mark_of(owner).precision is Precision.NATIVE:
+        x, is_ours = operand(Precision.NATIVE, x, [found])
+        n = found.weight.shape[0]
+        if is_ours and n % 16 == 0:  # each half is a layer to the kernel
+            return _glu(x, [_outputs(found, slice(n // 2, n)), _outputs(found, slice(n // 2))], GELU)
     both = value(linear(owner, layer, x))
     if is_plain_tensor(both):
         return activations.geglu_op(both, False)

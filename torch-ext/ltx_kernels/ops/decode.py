@@ -67,7 +67,15 @@ def norm_linear_glu(
     _check_layer("up", up_weight, up_bias, x, len(gate_weight))
     require(0 <= activation < len(ACTIVATIONS), "activation", f"be an index into {ACTIVATIONS}")
     return linear_glu.reference(
-        rmsnorm_op.reference(x, norm_weight, eps), gate_weight, gate_bias, up_weight, up_bias, activation, 0
+        rmsnorm_op.reference(x, norm_weight, eps),
+        gate_weight,
+        gate_bias,
+        up_weight,
+        up_bias,
+        activation,
+        None,
+        None,
+        0,
     )
 
 
@@ -114,7 +122,16 @@ def norm_qkv_append(
     require(kv_lengths.dtype == torch.int32 and kv_lengths.shape == (batch,), "kv_lengths", "be int32 [B]")
 
     projected = linear_qkv.reference(
-        rmsnorm_op.reference(x, norm_weight, eps), q_weight, q_bias, k_weight, k_bias, v_weight, v_bias, 0
+        rmsnorm_op.reference(x, norm_weight, eps),
+        q_weight,
+        q_bias,
+        k_weight,
+        k_bias,
+        v_weight,
+        v_bias,
+        None,
+        None,
+        0,
     )
     q, k, v = (each.view(batch, 1, -1, head_dim) for each in projected)
     cos, sin = cos[:, None, None], sin[:, None, None]

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ..dispatch.limits import MAX_QUANTIZED_WIDTH, MAX_STACKED_MATRICES
 from . import checks, norms
-from .activations import NO_ACTIVATION, activate
+from .activations import activate
 from .attention import attention_op
+from .gemm import with_lora
 from .registration import inference_op
 
 E4M3 = torch.float8_e4m3fn
@@ -145,23 +146,22 @@ def attention_fp8(
 def _project(
     x: Tensor,
     x_scales: Tensor | None,
-    weight: Tensor,
-    weight_scales: Tensor | None,
-    bias: Tensor | None,
-    activation: int,
+    layers: list[tuple[Tensor, Tensor | None, Tensor | None]],
+    lora: tuple[Tensor | None, Tensor | None],
     float16: bool,
-) -> Tensor:
-    """An operand that comes without scales is a 16-bit one."""
+) -> list[Tensor]:
+    """An operand that comes without scales is quantised first, unless it is a weight stored in e4m3."""
     if x_scales is None:
         x, x_scales, _ = quantize.reference(x)
-    if weight_scales is None:
-        weight, weight_scales, _ = quantize.reference(weight)
-    checks.require(len(weight) % 8 == 0, "weight", "have a multiple of 8 rows")
-    with torch.autocast(x.device.type, enabled=False):
-        out = x.float() @ weight.float().T * x_scales[..., None] * weight_scales
-    if bias is not None:
-        out = out + bias.float()
-    return activate(out.to(output_dtype(float16)).float(), activation)
+    outputs, dtype = [], output_dtype(float16)
+    for weight, own_scales, bias in layers:
+        checks.require(len(weight) % 8 == 0, "weight", "have a multiple of 8 rows")
+        is_ready = own_scales is not None or weight.dtype == E4M3
+        values, scales = (weight, own_scales) if is_ready else quantize.reference(weight)[:2]
+        with torch.autocast(x.device.type, enabled=False):
+            out = x.float() @ values.float().T * x_scales[..., None] * (1.0 if scales is None else scales)
+        outputs.append(out if bias is None else out + bias.float())
+    return [each.to(dtype).float() for each in with_lora(outputs, dtype, *lora)]
 
 
 @inference_op(_like_output)
@@ -175,10 +175,12 @@ def linear_fp8(
     gate: Tensor | None,
     gate_table: Tensor | None,
     residual: Tensor | None,
+    lora_x: Tensor | None,
+    lora_weight: Tensor | None,
     float16: bool,
 ) -> Tensor:
-    values = _project(x, x_scales, weight, weight_scales, bias, activation, float16)
-    return norms.gate_and_add(values, gate, gate_table, residual).to(output_dtype(float16))
+    (out,) = _project(x, x_scales, [(weight, weight_scales, bias)], (lora_x, lora_weight), float16)
+    return norms.gate_and_add(activate(out, activation), gate, gate_table, residual).to(output_dtype(float16))
 
 
 @inference_op(_like_qkv)
@@ -194,12 +196,13 @@ def linear_qkv_fp8(
     v_weight: Tensor,
     v_scales: Tensor | None,
     v_bias: Tensor | None,
+    lora_x: Tensor | None,
+    lora_weight: Tensor | None,
     float16: bool,
 ) -> tuple[Tensor, ...]:
-    return tuple(
-        _project(x, x_scales, *each, NO_ACTIVATION, float16).to(output_dtype(float16))
-        for each in ((q_weight, q_scales, q_bias), (k_weight, k_scales, k_bias), (v_weight, v_scales, v_bias))
-    )
+    layers = [(q_weight, q_scales, q_bias), (k_weight, k_scales, k_bias), (v_weight, v_scales, v_bias)]
+    outputs = _project(x, x_scales, layers, (lora_x, lora_weight), float16)
+    return tuple(each.to(output_dtype(float16)) for each in outputs)
 
 
 @inference_op(_like_output)
@@ -213,11 +216,13 @@ def linear_glu_fp8(
     up_scales: Tensor | None,
     up_bias: Tensor | None,
     activation: int,
+    lora_x: Tensor | None,
+    lora_weight: Tensor | None,
     float16: bool,
 ) -> Tensor:
-    gate = _project(x, x_scales, gate_weight, gate_scales, gate_bias, activation, float16)
-    up = _project(x, x_scales, up_weight, up_scales, up_bias, NO_ACTIVATION, float16)
-    return (gate * up).to(output_dtype(float16))
+    layers = [(gate_weight, gate_scales, gate_bias), (up_weight, up_scales, up_bias)]
+    gate, up = _project(x, x_scales, layers, (lora_x, lora_weight), float16)
+    return (activate(gate, activation) * up).to(output_dtype(float16))
 
 
 @inference_op(_like_quantized_output)
@@ -230,15 +235,21 @@ def linear_to_fp8(
     weight_norms: Tensor | None,
     bias: Tensor | None,
     activation: int,
+    lora_x: Tensor | None,
+    lora_weight: Tensor | None,
     float16: bool,
 ) -> tuple[Tensor, Tensor]:
-    """A row's scale comes from a bound on its values: |x| |w| + |b|."""
+    """A row's scale comes from a bound on its values: |x| |w| + |b|, with a like term for an adapter."""
     if x_scales is None or x_norms is None:
         x, x_scales, x_norms = quantize.reference(x)
-    if weight_scales is None or weight_norms is None:
+    if weight.dtype != E4M3:
         weight, weight_scales, weight_norms = quantize.reference(weight)
     checks.require(len(weight) % 16 == 0, "weight", "have a multiple of 16 rows")
-    largest_bias = 0.0 if bias is None else bias.abs().amax().float()
-    scales = _scale_for(ROUNDING_MARGIN * (x_norms * weight_norms.amax() + largest_bias))
-    values = _project(x, x_scales, weight, weight_scales, bias, activation, float16)
-    return _round(values / scales[..., None]), scales
+    (out,) = _project(x, x_scales, [(weight, weight_scales, bias)], (lora_x, lora_weight), float16)
+    bounds = x_norms * (weight.float().norm(dim=-1) if weight_norms is None else weight_norms).amax()
+    if bias is not None:
+        bounds = bounds + bias.abs().amax().float()
+    if lora_x is not None and lora_weight is not None:
+        bounds = bounds + lora_x.float().norm(dim=-1) * lora_weight.float().norm(dim=-1).amax()
+    scales = _scale_for(ROUNDING_MARGIN * bounds)
+    return _round(activate(out, activation) / scales[..., None]), scales

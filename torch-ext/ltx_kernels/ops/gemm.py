@@ -1,15 +1,18 @@
-"""The GEMM with its epilogues."""
+"""The GEMM with its epilogues, and with adapters as further steps along K."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..dispatch.arch import GEMM
 from . import checks
-from .activations import ACTIVATIONS, NO_ACTIVATION, activate
+from .activations import ACTIVATIONS, activate
 from .norms import gate_and_add
 from .registration import op
+from .weights import RANK_MULTIPLE
 
 
 def supports(weight: Tensor) -> bool:
@@ -52,7 +55,7 @@ def linear(
     _check_layer(x, weight, bias)
     checks.one_of("activation", activation, ACTIVATIONS)
     _check_epilogue(x, weight, gate=gate, residual=residual)
-    return linear_op(x, weight, bias, ACTIVATIONS.index(activation), gate, None, residual)
+    return linear_op(x, weight, bias, ACTIVATIONS.index(activation), gate, None, residual, None, None)
 
 
 def _like_output(x: Tensor, weight: Tensor, *_: object) -> Tensor:
@@ -60,16 +63,44 @@ def _like_output(x: Tensor, weight: Tensor, *_: object) -> Tensor:
 
 
 def _like_outputs(x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-    return tuple(_like_output(x, weight) for weight in others[:-1:2])
+    return tuple(_like_output(x, weight) for weight in others[:-3:2])
 
 
-def _project(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int = NO_ACTIVATION) -> Tensor:
-    """In fp32. The GEMM is rounded to x's dtype before the activation, as in PyTorch."""
-    _check_layer(x, weight, bias)
-    dtype = x.dtype if x.is_cuda else torch.float32  # a GPU only comes here for gradients
+def with_lora(
+    outputs: list[Tensor], dtype: torch.dtype, x: Tensor | None, weight: Tensor | None
+) -> list[Tensor]:
+    """Adds to each layer's output its columns of x times its rows of the weight: see `pack_lora`."""
+    checks.require((x is None) == (weight is None), "lora_x", "come together with lora_weight")
+    if x is None or weight is None:
+        return outputs
+    widths, rank = [each.shape[-1] for each in outputs], weight.shape[-1]
+    for name, each in (("lora_x", x), ("lora_weight", weight)):
+        checks.require(each.dtype == dtype, name, "have the dtype of the output")
+    checks.require(
+        rank % RANK_MULTIPLE == 0, "lora_weight", f"have a multiple of {RANK_MULTIPLE} for the rank"
+    )
+    checks.has_shape("lora_weight", weight, (sum(widths), rank))
+    checks.has_shape("lora_x", x, (*outputs[0].shape[:-1], len(outputs) * rank))
+    parts = zip(outputs, x.float().split([rank] * len(outputs), dim=-1), weight.float().split(widths))
     with torch.autocast(x.device.type, enabled=False):
-        out = torch.ops.aten.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-    return activate(out.to(x.dtype).float(), activation)
+        return [out + own_x @ own_weight.T for out, own_x, own_weight in parts]
+
+
+def _project(
+    x: Tensor,
+    layers: Sequence[tuple[Tensor, Tensor | None]],
+    lora_x: Tensor | None,
+    lora_weight: Tensor | None,
+) -> list[Tensor]:
+    """In fp32, but rounded to x's dtype as PyTorch's GEMM is before an activation."""
+    dtype = x.dtype if x.is_cuda else torch.float32  # a GPU only comes here for gradients
+    outputs = []
+    for weight, bias in layers:
+        _check_layer(x, weight, bias)
+        with torch.autocast(x.device.type, enabled=False):
+            wide_bias = None if bias is None else bias.to(dtype)
+            outputs.append(torch.ops.aten.linear(x.to(dtype), weight.to(dtype), wide_bias))
+    return [each.to(x.dtype).float() for each in with_lora(outputs, x.dtype, lora_x, lora_weight)]
 
 
 @op(_like_output, path=GEMM)
@@ -81,10 +112,13 @@ def linear_op(
     gate: Tensor | None,
     gate_table: Tensor | None,
     residual: Tensor | None,
+    lora_x: Tensor | None,
+    lora_weight: Tensor | None,
     arch: int,
 ) -> Tensor:
     _check_epilogue(x, weight, gate=gate, gate_table=gate_table, residual=residual)
-    return gate_and_add(_project(x, weight, bias, activation), gate, gate_table, residual).to(x.dtype)
+    (out,) = _project(x, [(weight, bias)], lora_x, lora_weight)
+    return gate_and_add(activate(out, activation), gate, gate_table, residual).to(x.dtype)
 
 
 @op(_like_outputs, path=GEMM)
@@ -96,19 +130,27 @@ def linear_qkv(
     k_bias: Tensor | None,
     v_weight: Tensor,
     v_bias: Tensor | None,
+    lora_x: Tensor | None,
+    lora_weight: Tensor | None,
     arch: int,
 ) -> tuple[Tensor, ...]:
-    return tuple(
-        _project(x, *each).to(x.dtype)
-        for each in ((q_weight, q_bias), (k_weight, k_bias), (v_weight, v_bias))
-    )
+    layers = [(q_weight, q_bias), (k_weight, k_bias), (v_weight, v_bias)]
+    return tuple(each.to(x.dtype) for each in _project(x, layers, lora_x, lora_weight))
 
 
 @op(_like_outputs, path=GEMM)
 def linear_kv(
-    x: Tensor, k_weight: Tensor, k_bias: Tensor | None, v_weight: Tensor, v_bias: Tensor | None, arch: int
+    x: Tensor,
+    k_weight: Tensor,
+    k_bias: Tensor | None,
+    v_weight: Tensor,
+    v_bias: Tensor | None,
+    lora_x: Tensor | None,
+    lora_weight: Tensor | None,
+    arch: int,
 ) -> tuple[Tensor, Tensor]:
-    return _project(x, k_weight, k_bias).to(x.dtype), _project(x, v_weight, v_bias).to(x.dtype)
+    k, v = _project(x, [(k_weight, k_bias), (v_weight, v_bias)], lora_x, lora_weight)
+    return k.to(x.dtype), v.to(x.dtype)
 
 
 @op(_like_output, path=GEMM)
@@ -119,6 +161,9 @@ def linear_glu(
     up_weight: Tensor,
     up_bias: Tensor | None,
     activation: int,
+    lora_x: Tensor | None,
+    lora_weight: Tensor | None,
     arch: int,
 ) -> Tensor:
-    return (_project(x, gate_weight, gate_bias, activation) * _project(x, up_weight, up_bias)).to(x.dtype)
+    gate, up = _project(x, [(gate_weight, gate_bias), (up_weight, up_bias)], lora_x, lora_weight)
+    return (activate(gate, activation) * up).to(x.dtype)

@@ -76,9 +76,9 @@ def _register(
 
     def from_reference(*args: object) -> Any:
         result = reference(*args)
-        return (
-            result.contiguous() if isinstance(result, Tensor) else tuple(part.contiguous() for part in result)
-        )
+        if isinstance(result, Tensor):
+            return result.contiguous()
+        return type(result)(part.contiguous() for part in result)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
         offer = gradient(output, *inputs) if gradient and paths.takes("backward", inputs[0].device) else None

@@ -17,20 +17,22 @@ from ..ops.attention import SDPA
 from ..ops.checks import DTYPES
 from .diversion import MARK
 from .marks import PatchMark, has_own_forward, runs_class_forward
-from .stock_code import Skip, StockCode, qualified_name, source_of, vetted
+from .stock_code import Skip, StockCode, mirrored, qualified_name, source_of, vetted
 from .trust import is_trusted, look_again, trust
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 # Children with no patch of their own, whose work a parent's patch may do.
-_TORCH_CHILDREN = (nn.Linear, nn.Conv3d, nn.Embedding, nn.Dropout, nn.SiLU, nn.GELU)
+_TORCH_CHILDREN = (nn.Linear, nn.Conv3d, nn.Embedding, nn.Dropout, nn.SiLU, nn.GELU, nn.Identity)
 _OTHER_CHILDREN = ("transformers.activations.SiLUActivation", "transformers.activations.GELUActivation")
 _CHILD_CODE: dict[type, StockCode] = {}
+_REFUSED: set[type] = set()
 
 
 def vet_children(modules: Iterable[nn.Module]) -> None:
     """When `patch` runs, because torch.compile could not trace it."""
     look_again()
+    _REFUSED.clear()
     classes = {type(each) for each in modules}
     cls: Any
     for cls in (*_TORCH_CHILDREN, *(each for each in classes if qualified_name(each) in _OTHER_CHILDREN)):
@@ -39,6 +41,21 @@ def vet_children(modules: Iterable[nn.Module]) -> None:
                 _CHILD_CODE[cls] = vetted(
                     cls.forward, object.__new__(cls), cls, "forward", "__call__", "_call_impl"
                 )
+
+
+def vet_wrapper(module: nn.Module, signature: str, reads: str) -> None:
+    """A class that may first be seen after `patch`, as an adapter's is."""
+    cls = type(module)
+    if cls not in _CHILD_CODE and not torch.compiler.is_compiling() and cls not in _REFUSED:
+        try:
+            _CHILD_CODE[cls] = mirrored(cls, "forward", module, (signature,), reads)
+        except Skip:
+            _REFUSED.add(cls)
+
+
+def are_plain(*tensors: Tensor | None) -> bool:
+    """No subclass, such as a quantised weight."""
+    return all(each is None or type(each) in _PLAIN_TYPES for each in tensors)
 
 
 def is_plain_tensor(x: Tensor) -> bool:
@@ -102,9 +119,13 @@ def runs_stock(module: nn.Module) -> bool:
     return True
 
 
-def has_stock_code(module: nn.Module) -> bool:
+def has_vetted_class(module: nn.Module) -> bool:
     code = _CHILD_CODE.get(type(module))
-    if code is None or not code.is_intact(module):
+    return code is not None and code.is_intact(module)
+
+
+def has_stock_code(module: nn.Module) -> bool:
+    if not has_vetted_class(module):
         return False
     # A Hub layer may be a linear layer of another precision; an activation is what it is.
     return runs_class_forward(module) or (

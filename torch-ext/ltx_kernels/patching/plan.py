@@ -15,11 +15,13 @@ from ..dispatch import rules
 from ..dispatch.paths import choices, describe_switches, takes
 from ..dispatch.rules import Precision
 from ..ops.norms import rmsnorm
-from . import guards, marks
+from . import guards, linears, marks
 from .patch import Family
 from .report import Entry, Report, describe
 from .stock_code import Skip, StockCode
 from .targets import Found, main_models
+
+TOO_WIDE = "are neither float16 nor bfloat16"
 
 
 def gpus_of(found: list[Found]) -> list[torch.device]:
@@ -56,24 +58,16 @@ def _linears(patched: list[Found]) -> Iterator[nn.Module]:
                 yield each.module.get_submodule(name)
 
 
-def _fp8_obstacle(layer: Any) -> str | None:
-    if type(layer) is not nn.Linear or type(layer.weight) not in (torch.Tensor, nn.Parameter):
-        return "have an adapter or are quantised"
-    if guards.plain_parameters(layer, nn.Linear) is None:
-        return "have hooks, as layerwise casting and offloading add"
-    return (
-        None if layer.weight.dtype in (torch.float16, torch.bfloat16) else "are neither float16 nor bfloat16"
-    )
+def _obstacle(layer: nn.Module) -> str | None:
+    """Why a linear layer, as it is now, is called; or else why it cannot run in FP8."""
+    try:
+        return None if linears.read(layer).dtype in (torch.float16, torch.bfloat16) else TOO_WIDE
+    except linears.Unreadable as reason:
+        return str(reason)
 
 
-def _fp8_shortfall(patched: list[Found]) -> tuple[bool, str | None]:
-    """Whether any layer runs in FP8 as the model is now, and why not all do."""
-    obstacles = Counter(map(_fp8_obstacle, _linears(patched)))
-    total, running = sum(obstacles.values()), obstacles.pop(None, 0)
-    if not total:
-        return False, "none of its GEMMs is ours"
-    reasons = (f"{count} of its {total} linear layers {reason}" for reason, count in obstacles.items())
-    return running > 0, "; ".join(reasons) or None
+def _describe(obstacles: Mapping[Any, int], total: int) -> str:
+    return "; ".join(f"{count} of its {total} linear layers {reason}" for reason, count in obstacles.items())
 
 
 class Plan:
@@ -93,6 +87,7 @@ class Plan:
         self._in_fp8 = main if fp8 and not no_card else []
         self._uncovered: list[Entry] = []
         self._short_of_fp8: list[str] = []
+        self._called: list[str] = []
         models = tuple(
             self._main_model(
                 Entry(name, type(roots[name]).__name__, ""),
@@ -105,6 +100,7 @@ class Plan:
         note = _note(gpus, bool(patched))
         for gpu in _tested(gpus):
             note += f"\nOn {gpu}, selftest() switched {describe_switches(choices()[gpu])}."
+        note += "".join(f"\nSome layers are called as they are: {reason}." for reason in self._called)
         note += "".join(f"\nFP8 is skipped: {reason}." for reason in self._short_of_fp8)
         if patched and self._in_fp8 and not self._short_of_fp8 and not self._uncovered:
             note += "\nLarge GEMMs run in FP8."
@@ -137,9 +133,14 @@ class Plan:
         if not patched:
             self._uncovered.append(model)
             return model._replace(detail="is not covered, and runs the stock code")
+        obstacles = Counter(map(_obstacle, _linears(patched)))
+        total, clear = sum(obstacles.values()), obstacles.pop(None, 0)
+        if called := {reason: count for reason, count in obstacles.items() if reason != TOO_WIDE}:
+            self._called.append(f"{_describe(called, total)}, in {describe(model)}")
         if not fp8:
             return model._replace(detail="is patched")
-        runs_fp8, shortfall = (False, no_card) if no_card else _fp8_shortfall(patched)
+        runs_fp8 = not no_card and clear > 0
+        shortfall = no_card or (_describe(obstacles, total) if total else "none of its GEMMs is ours")
         if shortfall:
             self._short_of_fp8.append(f"{shortfall}, in {describe(model)}")
         extent = "without FP8" if not runs_fp8 else "partly in FP8" if shortfall else "in FP8"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,8 +15,9 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from ..dispatch import paths, rules
 from ..fused import Activation, call, fp8_weights, value
 from ..fused.qk_norm_rope import PREPARED
+from ..patching import linears
 from ..patching.guards import (
-    are_beside,
+    are_plain,
     bare_mark,
     has_hooks,
     is_autocast,
@@ -74,10 +77,10 @@ class _Step:
 
     def can_replay(self) -> bool:
         device = self.x.device
-        are_plain = all(
+        are_here = all(
             each is None or (type(each) is Tensor and each.device == device) for each in self.tensors
         )
-        return are_plain and graphs.can_replay(device) and not is_autocast(self.x) and is_stock_sdpa()
+        return are_here and graphs.can_replay(device) and not is_autocast(self.x) and is_stock_sdpa()
 
     def key(self) -> object:
         layouts = [None if each is None else (each.shape, each.stride(), each.dtype) for each in self.tensors]
@@ -91,12 +94,35 @@ class _Step:
         return _launch(self.blocks, *tree_unflatten(tensors[:count], self._structure))
 
 
+def _modules(root: nn.Module) -> Iterator[nn.Module]:
+    """Without what lies inside a wrapped linear layer, which is read as a whole."""
+    yield root
+    if not linears.is_wrapped(root):
+        for child in root.children():
+            yield from _modules(child)
+
+
+def _reading(layer: nn.Module) -> list[object] | None:
+    """All of a wrapped linear layer that a launch holds. None if it has to be called."""
+    try:
+        found = linears.read(layer)
+    except linears.Unreadable:
+        return None
+    parts = [found.weight, found.bias, found.dtype, *chain.from_iterable(found.adapters or ())]
+    return [
+        (each.data_ptr(), each.shape, each.stride(), each.dtype) if isinstance(each, Tensor) else each
+        for each in parts
+    ]
+
+
 def _is_plain(module: nn.Module) -> bool:
     """Whether it launches the same kernels at every call."""
     if type(module) is nn.ModuleList:
         return not has_hooks(module)
     if type(module) is nn.Dropout:
         return is_idle_dropout(module)
+    if linears.is_wrapped(module):
+        return _reading(module) is not None
     mark = bare_mark(module)
     if mark is None:
         return runs_stock(module)
@@ -105,6 +131,10 @@ def _is_plain(module: nn.Module) -> bool:
 
 def _one_of_each_class(modules: list[nn.Module]) -> list[nn.Module]:
     return list({type(each): each for each in modules}.values())
+
+
+def _are_on(device: torch.device, blocks: nn.Module) -> bool:
+    return all(are_plain(each) and each.device == device for each in blocks.parameters())
 
 
 def _unexpanded(tensor: Tensor) -> Tensor:
@@ -116,6 +146,12 @@ class _Recorded:
 
     def __init__(self, graph: graphs.Graph[Any], inputs: list[Tensor | None], modules: list[nn.Module]):
         self._graph, self._inputs, self._guard = graph, inputs, WeakGraphGuard(modules)
+        self._wrapped = [index for index, each in enumerate(modules) if linears.is_wrapped(each)]
+        self._readings = [_reading(modules[index]) for index in self._wrapped]
+        # PEFT replaces a scale that is a tensor, and a stale replay still reads the old one.
+        self._scales = [
+            each.scale for index in self._wrapped for each in linears.read(modules[index]).adapters or ()
+        ]
         self.storages = [weakref.ref(each.untyped_storage()) for each in modules[0].parameters()]
         self._addresses = self._current_addresses()
 
@@ -133,7 +169,10 @@ class _Recorded:
         modules = self._guard.unchanged_modules()
         # Code that a library's files hold is the same for all modules of a class.
         is_current = (
-            modules and modules[0] is step.blocks and all(map(_is_plain, _one_of_each_class(modules)))
+            modules
+            and modules[0] is step.blocks
+            and all(map(_is_plain, _one_of_each_class(modules)))
+            and [_reading(modules[index]) for index in self._wrapped] == self._readings
         )
         return result if is_current else None
 
@@ -156,8 +195,8 @@ class _Series:
         # Ever more rarely, or a model that cannot be recorded, or keeps changing, would be slowed.
         if self.calls >= self.next_attempt:
             self.next_attempt = self.calls + min(self.calls, MAX_PATIENCE)
-            modules = list(step.blocks.modules())
-            if all(map(_is_plain, modules)) and are_beside(step.x, *step.blocks.parameters()):
+            modules = list(_modules(step.blocks))
+            if all(map(_is_plain, modules)) and _are_on(step.x.device, step.blocks):
                 try:
                     return self._record(step, modules)
                 except torch.OutOfMemoryError:  # the call may still work without a graph
@@ -172,7 +211,7 @@ class _Series:
             views = [
                 None if own is None else own.expand_as(given) for own, given in zip(inputs, step.tensors)
             ]
-        by_id = {id(each): each for each in modules if type(each) is nn.Linear}
+        by_id = {id(each): each for each in step.blocks.modules() if type(each) is nn.Linear}
 
         def launch() -> Tensor:
             with fp8_weights.looking_ahead([by_id[each] for each in self.fp8_layers if each in by_id]):

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from ...dispatch import paths
 from ...dispatch.limits import VECTOR_BYTES
 from ...fused import NormSpec
-from ...fused.decoder import DecoderSpec, StepLayer, StepNorm
-from ...fused.linear import Parameters
+from ...fused.decoder import DecoderSpec, Parameters, StepLayer, StepNorm
 from ...fused.mlp import activation_of
 from ...ops import decode
 from ...patching.guards import are_alike, has_hooks, has_stock_code, is_stock_sdpa, mark_behind_hooks

@@ -1,0 +1,159 @@
+"""One GEMM over the layers that share an input: whose it is, in which precision, and with which operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..dispatch import rules
+from ..dispatch.limits import VECTOR_BYTES
+from ..dispatch.rules import Precision
+from ..ops import fp8, gemm, weights
+from ..ops.activations import NO_ACTIVATION
+from ..patching import linears
+from ..patching.guards import are_alike, is_autocast, is_plain_tensor, needs_gradients, plain_parameters
+from ..patching.linears import Linear
+from ..patching.pending import Activation, like, value
+from .fp8_weights import Weight, fp8_weight
+from .quantized import Quantized, quantized
+
+NO_EPILOGUE = (None, None, None)  # no gate, gate table or residual
+NO_LORA = (None, None)
+
+
+def read(layer: nn.Module, x: Activation, more_columns: int = 0) -> Linear | None:
+    """None if the layer has to be called, be it only for the error that it raises on x."""
+    parameters = plain_parameters(layer, nn.Linear)
+    if parameters is not None:
+        return Linear(parameters[0], parameters[1], layer)
+    try:
+        found = linears.read(layer)
+    except linears.Unreadable:
+        return None
+    if found.compute_dtype is None and found.adapters is None:
+        return found
+    kind, weight = like(x), found.weight
+    fits = (
+        is_plain_tensor(kind)
+        and (kind.dtype, kind.device, x.shape[-1] + more_columns)
+        == (found.dtype, weight.device, weight.shape[1])
+        and (found.compute_dtype is not None or are_alike(kind, found.bias))
+    )
+    return found if fits and not torch.is_grad_enabled() and not is_autocast(kind) else None
+
+
+def rows_of(x: Activation) -> int:
+    m = 1
+    for size in x.shape[:-1]:
+        m *= size
+    return m
+
+
+def supports(x: Tensor, layers: Sequence[Linear]) -> bool:
+    for weight, bias, _, compute_dtype, _ in layers:
+        is_alike = compute_dtype is not None or are_alike(x, weight, bias)
+        if not (is_alike and gemm.supports(weight)) or needs_gradients(x, weight, bias):
+            return False
+    return not is_autocast(x)
+
+
+def operand(
+    precision: Precision, x: Activation, layers: Sequence[Linear], only_adds: bool = False
+) -> tuple[Any, bool]:
+    """x as the GEMM over these layers takes it, a `Quantized` or a tensor, and whether that GEMM is ours."""
+    m, n = rows_of(x), 0
+    for layer in layers:
+        n += layer.weight.shape[0]
+        if layer.adapters is not None and not rules.takes_our_lora(like(x), m):
+            return value(x), False
+    if precision is Precision.FP8 and fp8.supports(x.shape[-1]):
+        is_faster = rules.takes_fp8(like(x), m, n, len(layers))
+        if is_faster and supports(like(x), layers):
+            return quantized(x), True
+    x = value(x)
+    return x, rules.takes_our_gemm(x, m, n, len(layers), only_adds) and supports(x, layers)
+
+
+def _feeds_fp8(weight: Tensor) -> bool:
+    return weight.dtype == fp8.E4M3 and weight.data_ptr() % VECTOR_BYTES == 0
+
+
+def parameters_of(layers: Sequence[Linear], in_fp8: bool = False) -> list[Any]:
+    """Each one's weight and bias. Stored ones are widened, unless an FP8 GEMM takes them as they are."""
+    parameters: list[Any] = []
+    stored, dtype = [], None
+    for weight, bias, _, compute_dtype, _ in layers:
+        if compute_dtype is not None:
+            dtype = compute_dtype
+            stored += [] if in_fp8 and _feeds_fp8(weight) else [len(parameters)]
+            stored += [] if bias is None else [len(parameters) + 1]
+        parameters += (weight, bias)
+    if stored:
+        for index, wide in zip(stored, weights.widen([parameters[index] for index in stored], dtype)):
+            parameters[index] = wide
+    return parameters
+
+
+def fp8_parameters(layers: Sequence[Linear]) -> list[tuple[Weight, Tensor | None]]:
+    parameters = parameters_of(layers, in_fp8=True)
+    return [
+        (fp8_weight(layer.base, weight) if layer.compute_dtype is None else Weight(weight), bias)
+        for layer, weight, bias in zip(layers, parameters[::2], parameters[1::2])
+    ]
+
+
+def fp8_operands(x: Quantized, layers: Sequence[Linear]) -> list[Tensor | None]:
+    operands = [x.values, x.scales]
+    for weight, bias in fp8_parameters(layers):
+        operands += [weight.values, weight.scales, bias]
+    return operands
+
+
+def _packed(layers: Sequence[Linear], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    adapters = [each for layer in layers for each in layer.adapters or ()]
+    scales: list[Any] = [each.scale for each in adapters]
+    device_scales = []
+    if any(isinstance(each, Tensor) for each in scales):
+        device = adapters[0].up.device
+        device_scales = [torch.as_tensor(each, dtype=torch.float32, device=device) for each in scales]
+        scales = [1.0] * len(scales)
+    downs, ups = [each.down for each in adapters], [each.up for each in adapters]
+    counts, widths = [len(each.adapters or ()) for each in layers], [each.weight.shape[0] for each in layers]
+    return weights.pack_lora(downs, ups, scales, device_scales, counts, widths, dtype)
+
+
+def lora_operands(x: Any, layers: Sequence[Linear]) -> tuple[Tensor | None, Tensor | None]:
+    """For our GEMM: x after the down-projections of all the layers' adapters, and the up-projections."""
+    for layer in layers:
+        if layer.adapters is not None:
+            break
+    else:
+        return NO_LORA
+    down, up = _packed(layers, x.dtype)
+    if isinstance(x, Quantized) and x.scales is not None:
+        rest = (NO_ACTIVATION, *NO_EPILOGUE, *NO_LORA, x.dtype == torch.float16)
+        return fp8.linear_fp8(x.values, x.scales, down, None, None, *rest), up
+    rows = x.values if isinstance(x, Quantized) else x
+    return gemm.linear_op(rows, down, None, NO_ACTIVATION, *NO_EPILOGUE, *NO_LORA), up
+
+
+def _project(x: Tensor, layer: Linear, lora: tuple[Tensor, Tensor] | None) -> Tensor:
+    weight, bias = parameters_of([layer])  # one at a time, as stock widens them
+    if lora is None:
+        return functional.linear(x, weight, bias)
+    # The adapters' term comes first, so that reading it hides under the large GEMM's arithmetic.
+    out = functional.linear(*lora, bias).addmm_(x.reshape(-1, x.shape[-1]), weight.t())
+    return out.view(*x.shape[:-1], weight.shape[0])
+
+
+def by_pytorch(x: Tensor, layers: Sequence[Linear]) -> list[Tensor]:
+    adapted, pairs = [each for each in layers if each.adapters is not None], []
+    if len(adapted) > 0:
+        down, up = _packed(adapted, x.dtype)
+        parts = functional.linear(x.reshape(-1, x.shape[-1]), down).chunk(len(adapted), dim=1)
+        pairs = list(zip(parts, up.split([each.weight.shape[0] for each in adapted])))
+    return [_project(x, each, None if each.adapters is None else pairs.pop(0)) for each in layers]
