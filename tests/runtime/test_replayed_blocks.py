@@ -227,7 +227,7 @@ def long_prompt(pipe, prompt):
 @pytest.mark.parametrize("build", [modular, long_prompt])
 def test_other_pipelines_are_replayed_too(k, device, replays, monkeypatch, build):
     def run():
-        sizes = {"height": 256, "width": 256, "num_frames": 25, "num_inference_steps": 4}
+        sizes = {"height": 256, "width": 256, "num_frames": 25, "num_inference_steps": 6}
         result = pipe(**sizes, **options, generator=torch.Generator(device).manual_seed(0))
         return getattr(result, "frames", result)
 
