@@ -21,6 +21,9 @@ struct Tile {
   __device__ __forceinline__ int first_row_of(const Params& p, int half) const {
     return n_start + (p.glu ? 0 : half * kHalfN);
   }
+  __device__ __forceinline__ bool has_rows(const Params& p, int half) const {
+    return first_row_of(p, half) < p.projections[output].n;
+  }
 };
 
 // A work unit is `cluster` tiles that are neighbours along N.

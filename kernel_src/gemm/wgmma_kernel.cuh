@@ -119,6 +119,14 @@ struct WgmmaLinear {
   __device__ __forceinline__ void load_k_tiles(PipelineState<kStages>& state,
                                                const Tile (&tiles)[kStageTiles], int count, Source x,
                                                Weights weights) const {
+    // A half past the end of N is left as it is: TMA takes longer to fill in zeros than to load.
+    bool is_needed[2 * kStageTiles];
+    uint32_t bytes = sizeof(Stage::x);
+#pragma unroll
+    for (int i = 0; i < 2 * kStageTiles; ++i) {
+      is_needed[i] = kCooperative || tiles[i / 2].has_rows(p, i % 2);
+      bytes += is_needed[i] * sizeof(Stage::weights[0][0]);
+    }
 #pragma unroll 1
     for (int k_tile = 0; k_tile < count; ++k_tile, state.advance()) {
       const Stage& stage = shared.stages[state.stage];
@@ -128,11 +136,12 @@ struct WgmmaLinear {
         if (!is_shared) return ptx::tma_load(to.address(), from.map, box, full);
         if (turn == rank) ptx::tma_load_multicast(to.address(), from.map, box, full, (1 << kCluster) - 1);
       };
-      ptx::mbarrier_arrive_expect_tx(full, sizeof(Stage));
+      ptx::mbarrier_arrive_expect_tx(full, bytes);
       load(stage.x, x, kPingPong, k_tile % 2);
 #pragma unroll
       for (int i = 0; i < 2 * kStageTiles; ++i) {
         const Tile& tile = tiles[i / 2];
+        if (!is_needed[i]) continue;
         load(stage.weights[i / 2][i % 2], weights(tile.projection_of(p, i % 2), tile.first_row_of(p, i % 2)),
              kCooperative, i % 2);
       }
@@ -230,14 +239,17 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
         ptx::named_barrier_sync(kTensorCoresFree + me, 2 * ptx::kWarpgroupSize);
       }
       const bool other_has_work = kPingPong && has_tile(nth + 1);
+      // An adapter's down-projection often has no more outputs than one half, and would wait for the other's
+      // MMAs.
+      const bool is_thin = kTileM == kSingleWaveTileM && !tile_at(nth).has_rows(p, 1);
+      const int first_k_tiles = kFp8 ? k_tiles : k_tiles + lora.k_tiles;
+      const bool hands_over = other_has_work && (!kFp8 || lora.k_tiles == 0);
+      is_thin ? mainloop<kFp8, 1>(first_k_tiles, hands_over) : mainloop<kFp8, 2>(first_k_tiles, hands_over);
       if constexpr (kFp8) {
-        mainloop<true>(k_tiles, other_has_work && lora.k_tiles == 0);
         // Always true. Only a pass that may be skipped does ptxas keep in place; otherwise it spills.
         if (p.x_scales) acc.scale(input_scales().wait(), own.scales, own.bias);
         acc.fence_operand();
-        if (lora.k_tiles > 0) mainloop<false>(lora.k_tiles, other_has_work);
-      } else {
-        mainloop<false>(k_tiles + lora.k_tiles, other_has_work);
+        if (lora.k_tiles > 0) mainloop<false, 2>(lora.k_tiles, other_has_work);
       }
       epilogue(own);
     }
@@ -287,13 +299,13 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
     return shared.input_scales[4 * me + threadIdx.x / kWarpSize % 4];
   }
 
-  template <bool kInFp8>
+  template <bool kInFp8, int kHalves>
   __device__ __forceinline__ void mainloop(int count, bool hands_over) {
     PipelineState<kStages> previous;
 #pragma unroll 1
     for (int k_tile = 0; k_tile < count; ++k_tile, previous = state, state.advance()) {
       shared.pipeline.consumer_wait(state);
-      issue<kInFp8>(shared.stages[state.stage]);
+      issue<kInFp8, kHalves>(shared.stages[state.stage]);
       if (k_tile == count - 1 && hands_over) {
         ptx::named_barrier_arrive(kTensorCoresFree + 1 - me, 2 * ptx::kWarpgroupSize);
       }
@@ -305,7 +317,7 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
     release(previous);
   }
 
-  template <bool kInFp8>
+  template <bool kInFp8, int kHalves>
   __device__ __forceinline__ void issue(const Stage& stage) {
     const auto weights = ptx::WgmmaDescriptor::at(stage.weights[me % kStageTiles][0].address());
     const auto x = ptx::WgmmaDescriptor::at(stage.x.address());
@@ -313,7 +325,7 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
 #pragma unroll
     for (int k = 0; k < kTileK / 16; ++k) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
+      for (int half = 0; half < kHalves; ++half) {
         const int offset = stage.x.step_bytes(k);
         const ptx::WgmmaDescriptor own = weights + (half * sizeof(stage.weights[0][0]) + offset);
         if constexpr (kInFp8) {

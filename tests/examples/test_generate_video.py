@@ -72,8 +72,10 @@ def lora(tmp_path_factory):
 def test_a_lora_has_its_stock_effect(tmp_path, device, lora, memory):
     path, arguments = tmp_path / "out.mp4", (*TINY, "--device", device, "--warmup-iterations", 0, *memory)
     stock = frames_of(path, *arguments, "--lora", lora, "--no-optimized-kernels")
-    assert distance(frames_of(path, *arguments, "--lora", lora), stock) < 1
-    assert distance(frames_of(path, *arguments, "--lora", lora, "--lora-scale", 0), stock) > 3
+    patched, without = (
+        frames_of(path, *arguments, "--lora", lora, "--lora-scale", scale) for scale in (1, 0)
+    )
+    assert distance(patched, stock) < distance(without, stock) / 2  # the encoder adds some noise
 
 
 def test_a_file_that_is_no_lora_is_named(tmp_path):

@@ -153,7 +153,7 @@ def test_it_gives_the_stock_result_and_calls_no_layer(k, where, monkeypatch, sub
     expected = subject.run(stock, where)
     assert_model_accurate(result, expected, subject.run(wide, where))
     assert (calls, ops["linear_qkv"]) == (0, 2 * is_ours)
-    assert ops["pack_lora"] or ops["widen"]
+    assert not is_ours or ops["pack_lora"] or ops["widen"]
     assert weights.items() <= {
         (name, (each.data_ptr(), each.dtype)) for name, each in ours.named_parameters()
     }

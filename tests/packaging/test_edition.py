@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import pytest
-from kernels._rust import Build
 
 from tests.packaging.toy_project import FILES
 from tools import PROJECT_ROOT
+
+Build = pytest.importorskip("kernels._rust", reason="needs the parser of kernels 0.19").Build
 
 
 @pytest.mark.parametrize(

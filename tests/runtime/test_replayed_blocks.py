@@ -1,4 +1,4 @@
-"""A small FP8 step waits for Python, so it is replayed as a graph. That must never show in its result."""
+"""A small step in FP8 or with adapters is replayed as a graph. That must never show in its result."""
 
 import copy
 import gc
@@ -145,10 +145,9 @@ ADAPTER_CHANGES = {
 
 @pytest.mark.parametrize("change", ADAPTER_CHANGES.values(), ids=ADAPTER_CHANGES)
 @pytest.mark.parametrize("name", ["several", "stored with a LoRA"])
-def test_adapters_and_stored_weights_are_replayed_and_followed(k, device, replays, name, change):
-    model, twin = (
-        adapters.patched_then_changed(k, LTX, device, adapters.FUSED[name], fp8=True) for _ in "ab"
-    )
+@pytest.mark.parametrize("fp8", [False, True])
+def test_adapters_and_stored_weights_are_replayed_and_followed(k, device, replays, fp8, name, change):
+    model, twin = (adapters.patched_then_changed(k, LTX, device, adapters.FUSED[name], fp8=fp8) for _ in "ab")
     results = [LTX.run(model, device) for _ in range(4)]
     assert len(replays) == 2
     assert all(torch.equal(each, results[0]) for each in results)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 import torch
@@ -90,9 +90,16 @@ def takes_fp8(like: Tensor, m: int, n: int, layers: int = 1) -> bool:
     return takes_our_gemm(like, m, n, layers)
 
 
-def waits_for_python(x: Tensor, precision: Precision) -> bool:
-    """Whether transformer blocks take less time on x than their launches take."""
-    return precision is Precision.FP8 and x.numel() * x.shape[-1] <= MAX_REPLAYED_WORK
+def waits_for_python(x: Tensor, precision: Precision, has_adapters: Callable[[], bool]) -> bool:
+    """Whether transformer blocks take less time on x than their launches take. Adapters double those."""
+    if x.numel() * x.shape[-1] > MAX_REPLAYED_WORK:
+        return False
+    if precision is Precision.FP8:
+        return True
+    are_ours = takes_our_lora(x, MIN_GEMM_M) and all(
+        paths.takes(each, x.device) for each in (GEMM, "attention")
+    )
+    return are_ours and x.dtype != torch.float32 and has_adapters()
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ NO_LORA = (None, None)
 
 def read(layer: nn.Module, x: Activation, more_columns: int = 0) -> Linear | None:
     """None if the layer has to be called, be it only for the error that it raises on x."""
-    parameters = plain_parameters(layer, nn.Linear)
+    parameters = None if "forward" in layer.__dict__ else plain_parameters(layer, nn.Linear)
     if parameters is not None:
         return Linear(parameters[0], parameters[1], layer)
     try:
@@ -141,19 +141,18 @@ def lora_operands(x: Any, layers: Sequence[Linear]) -> tuple[Tensor | None, Tens
     return gemm.linear_op(rows, down, None, NO_ACTIVATION, *NO_EPILOGUE, *NO_LORA), up
 
 
-def _project(x: Tensor, layer: Linear, lora: tuple[Tensor, Tensor] | None) -> Tensor:
+def _project(x: Tensor, layer: Linear) -> Tensor:
     weight, bias = parameters_of([layer])  # one at a time, as stock widens them
-    if lora is None:
+    if layer.adapters is None:
         return functional.linear(x, weight, bias)
+    rows, (down, up, scale) = x.reshape(-1, x.shape[-1]), layer.adapters[0]
+    if len(layer.adapters) > 1 or isinstance(scale, Tensor) or not down.dtype == up.dtype == x.dtype:
+        (down, up), scale = _packed([layer], x.dtype), 1.0
     # The adapters' term comes first, so that reading it hides under the large GEMM's arithmetic.
-    out = functional.linear(*lora, bias).addmm_(x.reshape(-1, x.shape[-1]), weight.t())
-    return out.view(*x.shape[:-1], weight.shape[0])
+    start = rows.new_empty(()) if bias is None else bias
+    out = torch.addmm(start, functional.linear(rows, down), up.t(), beta=int(bias is not None), alpha=scale)
+    return out.addmm_(rows, weight.t()).view(*x.shape[:-1], weight.shape[0])
 
 
 def by_pytorch(x: Tensor, layers: Sequence[Linear]) -> list[Tensor]:
-    adapted, pairs = [each for each in layers if each.adapters is not None], []
-    if len(adapted) > 0:
-        down, up = _packed(adapted, x.dtype)
-        parts = functional.linear(x.reshape(-1, x.shape[-1]), down).chunk(len(adapted), dim=1)
-        pairs = list(zip(parts, up.split([each.weight.shape[0] for each in adapted])))
-    return [_project(x, each, None if each.adapters is None else pairs.pop(0)) for each in layers]
+    return [_project(x, layer) for layer in layers]

@@ -18,7 +18,7 @@ from ..ops.checks import DTYPES
 from .diversion import MARK
 from .marks import PatchMark, has_own_forward, runs_class_forward
 from .stock_code import Skip, StockCode, mirrored, qualified_name, source_of, vetted
-from .trust import is_trusted, look_again, trust
+from .trust import has_trusted_class, is_trusted, look_again, trust
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
@@ -53,9 +53,9 @@ def vet_wrapper(module: nn.Module, signature: str, reads: str) -> None:
             _REFUSED.add(cls)
 
 
-def are_plain(*tensors: Tensor | None) -> bool:
+def are_plain(weight: Tensor, bias: Tensor | None = None) -> bool:
     """No subclass, such as a quantised weight."""
-    return all(each is None or type(each) in _PLAIN_TYPES for each in tensors)
+    return type(weight) in _PLAIN_TYPES and (bias is None or type(bias) in _PLAIN_TYPES)
 
 
 def is_plain_tensor(x: Tensor) -> bool:
@@ -119,13 +119,22 @@ def runs_stock(module: nn.Module) -> bool:
     return True
 
 
-def has_vetted_class(module: nn.Module) -> bool:
+def is_stock_beneath_forward(module: nn.Module) -> bool:
+    """As `runs_stock`, but for what the module has as its own `forward`."""
     code = _CHILD_CODE.get(type(module))
-    return code is not None and code.is_intact(module)
+    if code is None or has_hooks(module):
+        return False
+    if has_trusted_class(module):
+        return True
+    if not code.is_intact(module):
+        return False
+    trust(module, code)
+    return True
 
 
 def has_stock_code(module: nn.Module) -> bool:
-    if not has_vetted_class(module):
+    code = _CHILD_CODE.get(type(module))
+    if code is None or not code.is_intact(module):
         return False
     # A Hub layer may be a linear layer of another precision; an activation is what it is.
     return runs_class_forward(module) or (

@@ -52,51 +52,63 @@ class Unreadable(Exception):
     """Holds the reason why a layer has to be called."""
 
 
+@functools.cache
+def _is_stock_hook(name: str, cls: type, *methods: object) -> bool:
+    is_stock = all(source_of(each) in (_CASTING, _HOOKS) for each in methods)
+    return is_stock and qualified_name(cls) == f"{_CASTING}.{name}"
+
+
+def _has_wrapper(module: nn.Module) -> bool:
+    """torch.compile cannot look into a hook, and fuses the casts itself."""
+    return not torch.compiler.is_compiling() and type(module.__dict__.get("forward")) is functools.partial
+
+
 def _casting_hook(module: nn.Module, name: str) -> Any:
     """The hook of this class, if calling the module runs it around the stock `forward`, and nothing else."""
-    forward, registry = vars(module).get("forward"), vars(module).get("_diffusers_hook")
-    if type(forward) is not functools.partial or registry is None or len(registry._fn_refs) != 1:
-        raise Unreadable(HOOKED)
-    (link,), (hook,) = registry._fn_refs, registry.hooks.values()
-    wrapper: Any = forward.func
-    methods = (link.pre_forward, link.post_forward, getattr(hook, "new_forward", link.pre_forward))
+    forward = module.__dict__["forward"]
+    try:
+        registry = module.__dict__["_diffusers_hook"]
+        (link,), (hook,), (cell,) = registry._fn_refs, registry.hooks.values(), forward.func.__closure__
+        methods = [link.pre_forward.__func__, link.post_forward.__func__]
+        if link.original_forward is not None:
+            methods.append(link.forward.func.__func__)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise Unreadable(HOOKED) from None
     if not (
-        qualified_name(type(hook)) == f"{_CASTING}.{name}"
-        and all(source_of(getattr(each, "__func__", None)) in (_CASTING, _HOOKS) for each in methods)
-        and source_of(wrapper) == _HOOKS
-        and wrapper.__closure__[0].cell_contents is link  # a deep copy still runs the original's
+        _is_stock_hook(name, type(hook), *methods)
+        and source_of(forward.func) == _HOOKS
+        and cell.cell_contents is link  # a deep copy still runs the original's
         and forward.args == (module,)
         and is_class_forward(module, link.original_forward or link.forward)
-        and not guards.has_hooks(module)
-        and guards.has_vetted_class(module)
+        and guards.is_stock_beneath_forward(module)
     ):
         raise Unreadable(HOOKED)
     return hook
 
 
-def _read_dense(layer: Any) -> Linear:
-    parameters = guards.plain_parameters(layer, nn.Linear)
-    if parameters is not None:
-        if not guards.are_plain(*parameters):
-            raise Unreadable(FOREIGN)
-        return Linear(*parameters, layer)
-    if type(layer) is not nn.Linear:
-        raise Unreadable(FOREIGN)
-    if torch.compiler.is_compiling():  # it cannot look into a hook, and fuses the casts itself
-        raise Unreadable(HOOKED)
+def _read_stored(layer: Any) -> Linear:
     hook = _casting_hook(layer, "LayerwiseCastingHook")
     weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
-    if (
-        weight is None
-        or not guards.are_plain(weight, bias)
-        or hook.storage_dtype not in weights.STORAGE_DTYPES
-    ):
+    if not guards.are_plain(weight, bias) or hook.storage_dtype not in weights.STORAGE_DTYPES:
         raise Unreadable(HOOKED)
     for each in (weight,) if bias is None else (weight, bias):
         # In any other dtype, the hook would round it after the call.
         if each.dtype != hook.storage_dtype or each.device != weight.device or not weights.supports(each):
             raise Unreadable(MISMATCHED)
     return Linear(weight, bias, layer, hook.compute_dtype)
+
+
+def _read_dense(layer: Any) -> Linear:
+    if type(layer) is not nn.Linear:
+        raise Unreadable(FOREIGN)
+    if _has_wrapper(layer):
+        return _read_stored(layer)
+    parameters = guards.plain_parameters(layer, nn.Linear)
+    if parameters is None:
+        raise Unreadable(HOOKED)
+    if not guards.are_plain(*parameters):
+        raise Unreadable(FOREIGN)
+    return Linear(parameters[0], parameters[1], layer)
 
 
 def _read_adapter(layer: Any, name: str, base: Linear, casts_input: bool) -> Adapter:
@@ -138,15 +150,16 @@ def read(layer: Any) -> Linear:
         return _read_dense(layer)
     casts_input = getattr(layer, "cast_input_dtype_enabled", True)
     guards.vet_wrapper(layer, "x args kwargs", _LORA_READS)
-    if not guards.runs_stock(layer):
-        if torch.compiler.is_compiling():
-            raise Unreadable(HOOKED)
+    if _has_wrapper(layer):
         _casting_hook(layer, "PeftInputAutocastDisableHook")
         casts_input = False
+    elif not guards.runs_stock(layer):
+        raise Unreadable(HOOKED)
     base = _read_dense(layer._modules["base_layer"])
-    if layer.merged and layer.disable_adapters:
+    is_merged, is_disabled = layer.merged, layer.disable_adapters
+    if is_merged and is_disabled:
         raise Unreadable(UNMERGING)
-    if layer.merged or layer.disable_adapters:
+    if is_merged or is_disabled:
         return base
     names = [name for name in layer.active_adapters if name in layer._modules["lora_A"]._modules]
     adapters = [_read_adapter(layer, name, base, casts_input) for name in names] if names else None

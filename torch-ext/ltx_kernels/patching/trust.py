@@ -52,6 +52,12 @@ def trust(module: nn.Module, code: StockCode) -> None:
         )
 
 
+def has_trusted_class(module: nn.Module) -> bool:
+    """As `is_trusted`, for a caller that looks at the module's hooks and its own `forward` itself."""
+    overrides = _trusted.overrides.get(type(module))
+    return overrides is not None and module.__dict__.keys() & overrides <= {"forward"}
+
+
 def is_trusted(module: nn.Module) -> bool:
     """If so, calling the module runs its class's `forward`, whose helpers are stock, and nothing else."""
     if is_dynamo_compiling():

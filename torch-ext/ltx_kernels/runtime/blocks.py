@@ -37,7 +37,9 @@ def run_blocks(model: nn.Module, blocks: Any, x: Any, inputs: dict[str, Any]) ->
     """Each block is called with x as `hidden_states`, and with `inputs`."""
     if not torch.compiler.is_compiling():
         mark = mark_of(model)
-        if not torch.is_grad_enabled() and rules.waits_for_python(x, mark.precision):
+        if not torch.is_grad_enabled() and rules.waits_for_python(
+            x, mark.precision, lambda: _has_adapters(blocks[:1])
+        ):
             return _run_short_step(mark.kept(model, GraphCache), blocks, x, inputs)
         mark.release(model)
     for block in blocks:
@@ -113,6 +115,14 @@ def _reading(layer: nn.Module) -> list[object] | None:
         (each.data_ptr(), each.shape, each.stride(), each.dtype) if isinstance(each, Tensor) else each
         for each in parts
     ]
+
+
+def _has_adapters(blocks: nn.Module) -> bool:
+    layers = filter(linears.is_wrapped, _modules(blocks))
+    try:
+        return any(linears.read(layer).adapters for layer in layers)
+    except linears.Unreadable:
+        return False
 
 
 def _is_plain(module: nn.Module) -> bool:
