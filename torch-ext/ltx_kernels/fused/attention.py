@@ -46,9 +46,12 @@ def qkv(
         parts = [value(linear(module, layers[0], x)), *joint_linear(module, layers[1:], context)]
 
     def split(each: Tensor) -> Tensor:
-        return each.view(each.shape[0], each.shape[1], heads, head_dim)
+        sizes = each.shape
+        return each.view(sizes[0], sizes[1], heads, head_dim)
 
     norms = [module._modules[name] for name in spec.norms]
+    if not norms and rope is None:
+        return [split(each) for each in parts]
     if spec.norms_span_heads:
         query, key = qk_norm_rope(norms, parts[0], parts[1], rope, key_rope)
         return [split(query), split(key), split(parts[2])]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +17,10 @@ from ..dispatch.rules import Precision
 from ..ops import fp8, gemm, weights
 from ..ops.activations import NO_ACTIVATION
 from ..patching import linears
-from ..patching.guards import are_alike, is_autocast, is_plain_tensor, needs_gradients, plain_parameters
+from ..patching.guards import are_alike, is_autocast, is_plain_tensor, needs_gradients
 from ..patching.linears import Linear
 from ..patching.pending import Activation, like, value
+from ..patching.trust import is_trusted
 from .fp8_weights import Weight, fp8_weight
 from .quantized import Quantized, quantized
 
@@ -27,9 +30,10 @@ NO_LORA = (None, None)
 
 def read(layer: nn.Module, x: Activation, more_columns: int = 0) -> Linear | None:
     """None if the layer has to be called, be it only for the error that it raises on x."""
-    parameters = None if "forward" in layer.__dict__ else plain_parameters(layer, nn.Linear)
-    if parameters is not None:
-        return Linear(parameters[0], parameters[1], layer)
+    if type(layer) is nn.Linear and is_trusted(layer):  # the usual case, in the fewest steps
+        own: Any = layer._parameters
+        if "weight" in own and "bias" in own:
+            return Linear(own["weight"], own["bias"], layer)
     try:
         found = linears.read(layer)
     except linears.Unreadable:
@@ -47,18 +51,17 @@ def read(layer: nn.Module, x: Activation, more_columns: int = 0) -> Linear | Non
 
 
 def rows_of(x: Activation) -> int:
-    m = 1
-    for size in x.shape[:-1]:
-        m *= size
-    return m
+    return functools.reduce(operator.mul, x.shape[:-1], 1)
 
 
 def supports(x: Tensor, layers: Sequence[Linear]) -> bool:
+    tensors: list[Tensor | None] = []
     for weight, bias, _, compute_dtype, _ in layers:
-        is_alike = compute_dtype is not None or are_alike(x, weight, bias)
-        if not (is_alike and gemm.supports(weight)) or needs_gradients(x, weight, bias):
+        if not gemm.supports(weight):
             return False
-    return not is_autocast(x)
+        if compute_dtype is None:
+            tensors += (weight, bias)
+    return are_alike(x, *tensors) and not needs_gradients(x, *tensors) and not is_autocast(x)
 
 
 def operand(
@@ -82,8 +85,10 @@ def _feeds_fp8(weight: Tensor) -> bool:
     return weight.dtype == fp8.E4M3 and weight.data_ptr() % VECTOR_BYTES == 0
 
 
-def parameters_of(layers: Sequence[Linear], in_fp8: bool = False) -> list[Any]:
+def parameters_of(layers: Sequence[Linear], in_fp8: bool = False) -> Sequence[Any]:
     """Each one's weight and bias. Stored ones are widened, unless an FP8 GEMM takes them as they are."""
+    if len(layers) == 1 and layers[0].compute_dtype is None:
+        return layers[0][:2]
     parameters: list[Any] = []
     stored, dtype = [], None
     for weight, bias, _, compute_dtype, _ in layers:
@@ -141,8 +146,8 @@ def lora_operands(x: Any, layers: Sequence[Linear]) -> tuple[Tensor | None, Tens
     return gemm.linear_op(rows, down, None, NO_ACTIVATION, *NO_EPILOGUE, *NO_LORA), up
 
 
-def _project(x: Tensor, layer: Linear) -> Tensor:
-    weight, bias = parameters_of([layer])  # one at a time, as stock widens them
+def by_pytorch(x: Tensor, layer: Linear) -> Tensor:
+    weight, bias = parameters_of([layer])
     if layer.adapters is None:
         return functional.linear(x, weight, bias)
     rows, (down, up, scale) = x.reshape(-1, x.shape[-1]), layer.adapters[0]
@@ -152,7 +157,3 @@ def _project(x: Tensor, layer: Linear) -> Tensor:
     start = rows.new_empty(()) if bias is None else bias
     out = torch.addmm(start, functional.linear(rows, down), up.t(), beta=int(bias is not None), alpha=scale)
     return out.addmm_(rows, weight.t()).view(*x.shape[:-1], weight.shape[0])
-
-
-def by_pytorch(x: Tensor, layers: Sequence[Linear]) -> list[Tensor]:
-    return [_project(x, layer) for layer in layers]

@@ -108,7 +108,7 @@ class PendingLinear(Quantizable):
             weight, bias = parameters_of(layers)
             rows = x.reshape(-1, x.shape[-1])
             return torch._addmm_activation(bias, rows, weight.t(), use_gelu=True).view(self.shape)
-        return activated(by_pytorch(x, layers)[0], self.activation)
+        return activated(by_pytorch(x, layer), self.activation)
 
 
 def linear(owner: nn.Module, layer: nn.Module, x: Activation) -> Activation:
@@ -125,7 +125,7 @@ def joint_linear(owner: nn.Module, layers: Sequence[nn.Module], x: Activation) -
     is_qkv = len(layers) == 3
     x, is_ours = operand(mark_of(owner).precision if is_qkv else Precision.NATIVE, x, found)
     if not is_ours:
-        return by_pytorch(x, found)
+        return [by_pytorch(x, each) for each in found]
     lora = lora_operands(x, found)
     if isinstance(x, Quantized):
         return fp8.linear_qkv_fp8(*fp8_operands(x, found), *lora, x.dtype == torch.float16)

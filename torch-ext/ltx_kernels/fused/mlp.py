@@ -64,7 +64,7 @@ def glu(owner: nn.Module, gate: nn.Module, up: nn.Module, function: nn.Module, x
         # Two widened weights at once would be more than stock holds, unless the activations are larger still.
         if is_ours and (isinstance(x, Quantized) or first.compute_dtype is None or rows_of(x) >= x.shape[-1]):
             return _glu(x, [first, second], activation)
-        gates, ups = by_pytorch(x, [first, second])
+        gates, ups = by_pytorch(x, first), by_pytorch(x, second)
     if activation != SILU or not are_beside(gates, ups):
         return function(gates) * ups
     if gates.dtype != ups.dtype:
@@ -73,10 +73,20 @@ def glu(owner: nn.Module, gate: nn.Module, up: nn.Module, function: nn.Module, x
     return activations.swiglu_op(gates, ups)
 
 
-def _outputs(layer: Linear, rows: slice) -> Linear:
-    adapters = layer.adapters and [Adapter(down, up[rows], scale) for down, up, scale in layer.adapters]
-    bias = None if layer.bias is None else layer.bias[rows]
-    return Linear(layer.weight[rows], bias, layer.base, layer.compute_dtype, adapters)
+def _halves(layer: Linear) -> list[Linear]:
+    """Of the outputs, the second first."""
+    weight, bias, base, compute_dtype, adapters = layer
+    weights, biases = weight.chunk(2), (None, None) if bias is None else bias.chunk(2)
+    return [
+        Linear(
+            weights[half],
+            biases[half],
+            base,
+            compute_dtype,
+            adapters and [Adapter(down, up.chunk(2)[half], scale) for down, up, scale in adapters],
+        )
+        for half in (1, 0)
+    ]
 
 
 def geglu(owner: nn.Module, layer: nn.Module, x: Activation) -> Tensor:
@@ -84,9 +94,8 @@ def geglu(owner: nn.Module, layer: nn.Module, x: Activation) -> Tensor:
     found = read(layer, x)
     if found is not None and mark_of(owner).precision is Precision.NATIVE:
         x, is_ours = operand(Precision.NATIVE, x, [found])
-        n = found.weight.shape[0]
-        if is_ours and n % 16 == 0:  # each half is a layer to the kernel
-            return _glu(x, [_outputs(found, slice(n // 2, n)), _outputs(found, slice(n // 2))], GELU)
+        if is_ours and found.weight.shape[0] % 16 == 0:  # each half is a layer to the kernel
+            return _glu(x, _halves(found), GELU)
     both = value(linear(owner, layer, x))
     if is_plain_tensor(both):
         return activations.geglu_op(both, False)

@@ -38,11 +38,12 @@ def _read(module: Any, spec: NormSpec, x: Activation) -> Norm | None:
     """The module as a norm that keeps x's dtype, if it is one."""
     weight, eps, kind = parameter(module, "weight"), getattr(module, spec.eps), like(x)
     bias = parameter(module, "bias") if spec.has_bias else None
-    if spec.is_pytorchs and (eps is None or module.normalized_shape != x.shape[-1:] or is_autocast(kind)):
+    width = x.shape[-1:]
+    if spec.is_pytorchs and (eps is None or module.normalized_shape != width or is_autocast(kind)):
         return None
     if spec.unit_offset or not are_alike(kind, weight, bias) or (bias is not None and not spec.centered):
         return None
-    return Norm(weight, bias, eps, spec.centered) if weight is None or weight.shape == x.shape[-1:] else None
+    return Norm(weight, bias, eps, spec.centered) if weight is None or weight.shape == width else None
 
 
 def fusable(module: nn.Module, x: Activation) -> Norm | None:

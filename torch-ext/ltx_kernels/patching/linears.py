@@ -53,7 +53,7 @@ class Unreadable(Exception):
 
 
 @functools.cache
-def _is_stock_hook(name: str, cls: type, *methods: object) -> bool:
+def _is_stock_hook(name: str, cls: Any, *methods: object) -> bool:
     is_stock = all(source_of(each) in (_CASTING, _HOOKS) for each in methods)
     return is_stock and qualified_name(cls) == f"{_CASTING}.{name}"
 
