@@ -61,6 +61,7 @@ struct Params {
 struct Fp8Params : Params {
   const float* x_scales = nullptr;
   const float* weight_scales[kMaxProjections] = {};  // none for a weight that was stored in e4m3
+  bool has_e4m3_bias[kMaxProjections] = {};          // as such a weight has
   // With these the output is e4m3 too: a single one, with no gate or residual. See fp8_scales.cuh.
   float* out_scales = nullptr;
   const float* x_norms = nullptr;       // L2, of each row

@@ -9,12 +9,19 @@
 
 #include "device/fp8.cuh"
 #include "device/reduce.cuh"
+#include "gemm/epilogue.cuh"
 #include "gemm/tile_scheduler.cuh"
 #include "ptx/approx.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/shared.cuh"
 
 namespace ltx::gemm {
+
+template <class T>
+__device__ __forceinline__ float bias_of(const Fp8Params& p, int projection, int n_idx) {
+  if (!p.has_e4m3_bias[projection]) return bias_of<T>(p.projections[projection], n_idx);
+  return load<E4M3, 1>(static_cast<const E4M3*>(p.projections[projection].bias) + n_idx).floats()[0];
+}
 
 // Of one tile's x, in the shared memory of one consumer warp. They are not tied to the staging tile, because
 // an adapter's K tiles come after the scaling, and must not wait for the other consumer's epilogue.

@@ -44,7 +44,7 @@ __global__ __launch_bounds__(kBoundsThreads) void find_bounds(const __grid_const
 #pragma unroll 8
   for (int n_idx = threadIdx.x; n_idx < p.projections[0].n; n_idx += kBoundsThreads) {
     largest[at.kWeight] = fmaxf(largest[at.kWeight], weight_norms[n_idx]);
-    largest[at.kBias] = fmaxf(largest[at.kBias], fabsf(bias_of<T>(p.projections[0], n_idx)));
+    largest[at.kBias] = fmaxf(largest[at.kBias], fabsf(bias_of<T>(p, 0, n_idx)));
     if (p.lora) largest[at.kLora] = fmaxf(largest[at.kLora], p.bounds[at.lora_weight_norms + n_idx]);
   }
   row_reduce<0, Max>(largest);

@@ -276,9 +276,12 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
       const int projection = tile.projection_of(p, i / 2);
       n_idx[i] =
           min(tile.first_row_of(p, i / 2) + Accumulator::row_in_half(i), p.projections[projection].n - 1);
-      own.bias[i] = bias_of<T>(p.projections[projection], n_idx[i]);
-      if constexpr (kFp8)
+      if constexpr (kFp8) {
+        own.bias[i] = bias_of<T>(p, projection, n_idx[i]);
         own.scales[i] = p.weight_scales[projection] ? p.weight_scales[projection][n_idx[i]] : 1.0f;
+      } else {
+        own.bias[i] = bias_of<T>(p.projections[projection], n_idx[i]);
+      }
     }
     if (!p.gate) return own;
 

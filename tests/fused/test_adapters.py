@@ -201,7 +201,7 @@ def test_e4m3_weights_feed_the_fp8_gemm_as_they_are(k, where, monkeypatch):
         lambda tensors, dtype: sizes.extend(each.dim() for each in tensors) or widen(tensors, dtype),
     )
     LTX.run(patched_then_changed(k, LTX, where, stored(E4M3), fp8=True), where)
-    assert sizes.count(2) == 4  # the text's K and V, which stay in 16 bits
+    assert sizes == [2, 1] * 4  # the text's K and V, which stay in 16 bits
 
 
 @each_subject

@@ -21,6 +21,7 @@ LARGE = [
 each_size = pytest.mark.parametrize(
     "sizes", [*SMALL, *(pytest.param(each, marks=pytest.mark.gpu) for each in LARGE)], ids=str
 )
+E4M3 = torch.float8_e4m3fn
 LAYERS = {"bias": 1, "gated": 1, "to-fp8": 1, "swiglu": 2, "kv": 2, "qkv": 3}
 
 
@@ -94,9 +95,11 @@ def test_fp8(k, fp8_device, form, is_stored, sizes):
         values.view(torch.uint8)[2], scales[2], norms[2] = 0, torch.finfo(torch.float32).tiny, 0
     given = layers
     if is_stored:
-        stored = [(fp8_forms.restored(*weight).to(weight[0].dtype), bias) for weight, bias in layers]
+        stored = [(fp8_forms.restored(*weight).to(E4M3), bias.to(E4M3)) for weight, bias in layers]
         given = [((weight, None, None), bias) for weight, bias in stored]
-        layers = [((weight, torch.ones(len(bias), device=fp8_device)), bias) for weight, bias in stored]
+        layers = [
+            ((weight, torch.ones(len(bias), device=fp8_device)), bias.to(dtype)) for weight, bias in stored
+        ]
 
     plain = [plain_gemm(inputs.x, *layer) + linear(*pair) for layer, pair in zip(layers, pairs, strict=True)]
     exact = [

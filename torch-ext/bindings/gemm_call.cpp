@@ -97,7 +97,11 @@ gemm::Projection& GemmCall::add(const Layer& layer, std::optional<int64_t> n) {
   sizes_.back() = projection.n = weight.size(0);
   projection.weight = operand_of(weight_name, weight);
   if (!bias) return projection;
-  require_like_output(bias_name, *bias);
+  if (fp8_ && is_e4m3(*bias)) {
+    device_.require_here(bias_name, *bias);
+  } else {
+    require_like_output(bias_name, *bias);
+  }
   require(bias->dim() == 1 && bias->size(0) == projection.n, bias_name, "must be [N]");
   projection.bias =
       bias->is_contiguous() ? bias->const_data_ptr() : copy_of(bias_name, *bias, sizes_of(*bias));
@@ -141,8 +145,7 @@ gemm::Matrix GemmCall::matrix_of(const char* name, const Tensor& tensor, const S
 gemm::Matrix GemmCall::operand_of(const char* name, const Tensor& tensor) {
   if (!fp8_) return matrix_of(name, tensor, sizes_of(tensor));
   device_.require_here(name, tensor);
-  require(tensor.scalar_type() == torch::headeronly::ScalarType::Float8_e4m3fn, name,
-          "must be float8_e4m3fn");
+  require(is_e4m3(tensor), name, "must be float8_e4m3fn");
   require(tensor.is_contiguous() && is_aligned(tensor.const_data_ptr(), 0), name,
           "must be contiguous and aligned to 16 bytes");
   return {tensor.const_data_ptr(), p_.k};

@@ -6,6 +6,10 @@
 #pragma GCC visibility push(hidden)
 namespace ltx::bindings {
 
+inline bool is_e4m3(const Tensor& tensor) {
+  return tensor.scalar_type() == torch::headeronly::ScalarType::Float8_e4m3fn;
+}
+
 // A linear layer among an op's arguments.
 struct Layer {
   const char* weight_name;

@@ -14,8 +14,7 @@ struct Rows {
   OptionalTensor scales, norms;
 
   static Rows of(const Tensor& values, const OptionalTensor& scales, const OptionalTensor& norms = {}) {
-    if (scales || values.scalar_type() == torch::headeronly::ScalarType::Float8_e4m3fn)
-      return {values, scales, norms};
+    if (scales || is_e4m3(values)) return {values, scales, norms};
     auto [own_values, own_scales, own_norms] = quantize(values);
     return {own_values, own_scales, own_norms};
   }
@@ -85,6 +84,7 @@ class Fp8GemmCall : GemmCall {
   void add_scales(const Fp8Layer& layer) {
     require(sizes_.back() % 8 == 0, layer.weight_name, "must have a multiple of 8 rows");
     held_.push_back(layer.weight.values);
+    scaled_.has_e4m3_bias[p_.count - 1] = layer.bias && is_e4m3(*layer.bias);
     if (!layer.weight.scales) return;
     scaled_.weight_scales[p_.count - 1] = checked_floats("weight_scales", layer.weight.scales, sizes_.back());
   }

@@ -29,8 +29,9 @@ class Precision(enum.Enum):
 TUNED_HEAD_DIMS = (64, 128)
 # With fewer, a GEMM has too few tiles for a kernel with no split-K.
 MIN_GEMM_M, MIN_GEMM_OUTPUTS = 1024, 1024 * 2048
-# Several layers in one launch save launches, which is what counts at these sizes.
-MIN_JOINT_M, MIN_JOINT_OUTPUTS = 128, 128 * 512
+# Several layers in one launch save launches, which is what counts at these sizes. So does an epilogue,
+# while K is too short for the GEMM to take longer than a launch.
+MIN_JOINT_M, MIN_JOINT_OUTPUTS, MAX_SHORT_K = 128, 128 * 512, 5120
 MIN_CPU_M = 32  # the reference widens the weights on every call
 MAX_REPLAYED_WORK = 12_000 * 2048**2  # M times the width squared: about 2 ms a block
 
@@ -55,8 +56,10 @@ def takes_our_attention(query: Tensor) -> bool:
     return head_dim in TUNED_HEAD_DIMS and is_on and has_tensor_cores(query)
 
 
-def takes_our_gemm(like: Tensor, m: int, n: int, layers: int = 1, only_adds: bool = False) -> bool:
-    """For one launch over `layers`, with n outputs together, on an input with the dtype and device of `like`.
+def takes_our_gemm(
+    like: Tensor, m: int, n: int, saves_launches: bool = False, only_adds: bool = False
+) -> bool:
+    """For one launch with n outputs in all, on an input with the dtype and device of `like`.
 
     `only_adds` says that a residual is all of the epilogue: in a whole model cuBLAS is then 3% faster.
     """
@@ -65,7 +68,7 @@ def takes_our_gemm(like: Tensor, m: int, n: int, layers: int = 1, only_adds: boo
     if m <= MAX_GEMV_M:
         return has_tensor_cores(like)
     least_m, least_outputs = (
-        (MIN_JOINT_M, MIN_JOINT_OUTPUTS) if layers > 1 else (MIN_GEMM_M, MIN_GEMM_OUTPUTS)
+        (MIN_JOINT_M, MIN_JOINT_OUTPUTS) if saves_launches else (MIN_GEMM_M, MIN_GEMM_OUTPUTS)
     )
     is_faster = m >= least_m and m * n >= least_outputs and not only_adds
     if not is_faster and (torch.compiler.is_compiling() or not _IS_SHORT_STEP.get()):
@@ -87,7 +90,7 @@ def takes_fp8(like: Tensor, m: int, n: int, layers: int = 1) -> bool:
         return False
     if like.is_cuda and (m < MIN_GEMM_M or paths.major(like.device) != paths.HOPPER):
         return False
-    return takes_our_gemm(like, m, n, layers)
+    return takes_our_gemm(like, m, n, layers > 1)
 
 
 def waits_for_python(x: Tensor, precision: Precision, has_adapters: Callable[[], bool]) -> bool:

@@ -65,7 +65,11 @@ def supports(x: Tensor, layers: Sequence[Linear]) -> bool:
 
 
 def operand(
-    precision: Precision, x: Activation, layers: Sequence[Linear], only_adds: bool = False
+    precision: Precision,
+    x: Activation,
+    layers: Sequence[Linear],
+    has_epilogue: bool = False,
+    only_adds: bool = False,
 ) -> tuple[Any, bool]:
     """x as the GEMM over these layers takes it, a `Quantized` or a tensor, and whether that GEMM is ours."""
     m, n = rows_of(x), 0
@@ -78,7 +82,8 @@ def operand(
         if is_faster and supports(like(x), layers):
             return quantized(x), True
     x = value(x)
-    return x, rules.takes_our_gemm(x, m, n, len(layers), only_adds) and supports(x, layers)
+    saves_launches = len(layers) > 1 or (has_epilogue and x.shape[-1] <= rules.MAX_SHORT_K)
+    return x, rules.takes_our_gemm(x, m, n, saves_launches, only_adds) and supports(x, layers)
 
 
 def _feeds_fp8(weight: Tensor) -> bool:
@@ -92,10 +97,9 @@ def parameters_of(layers: Sequence[Linear], in_fp8: bool = False) -> Sequence[An
     parameters: list[Any] = []
     stored, dtype = [], None
     for weight, bias, _, compute_dtype, _ in layers:
-        if compute_dtype is not None:
+        if compute_dtype is not None and not (in_fp8 and _feeds_fp8(weight)):
             dtype = compute_dtype
-            stored += [] if in_fp8 and _feeds_fp8(weight) else [len(parameters)]
-            stored += [] if bias is None else [len(parameters) + 1]
+            stored += range(len(parameters), len(parameters) + (1 if bias is None else 2))
         parameters += (weight, bias)
     if stored:
         for index, wide in zip(stored, weights.widen([parameters[index] for index in stored], dtype)):

@@ -74,7 +74,7 @@ class PendingLinear(Quantizable):
         """`residual + gate * self`, or None if the caller has to add. `gate` is its two terms."""
         layer = self._layer
         only_adds = layer.bias is None and gate[0] is None and layer.adapters is None
-        x, is_ours = self._take_operand(only_adds)
+        x, is_ours = self._take_operand(True, only_adds)
         total = value(residual)  # after x, whose norm may have added it up
         fits = (
             total.shape == self.shape
@@ -91,9 +91,10 @@ class PendingLinear(Quantizable):
         self.like = self._run(x, is_ours)
         return None
 
-    def _take_operand(self, only_adds: bool = False) -> tuple[Any, bool]:
+    def _take_operand(self, adds: bool = False, only_adds: bool = False) -> tuple[Any, bool]:
         x, self._x, self.like = self._x, None, None
-        return operand(self._precision, x, self._layers, only_adds)
+        has_epilogue = adds or self.activation != NO_ACTIVATION or self._layer.adapters is not None
+        return operand(self._precision, x, self._layers, has_epilogue, only_adds)
 
     def _run(self, x: Any, is_ours: bool, epilogue: Sequence[Tensor | None] = NO_EPILOGUE) -> Tensor:
         layer, layers = self._layer, self._layers

@@ -93,7 +93,7 @@ def geglu(owner: nn.Module, layer: nn.Module, x: Activation) -> Tensor:
     """The first half of `layer(x)` times the GELU of the second."""
     found = read(layer, x)
     if found is not None and mark_of(owner).precision is Precision.NATIVE:
-        x, is_ours = operand(Precision.NATIVE, x, [found])
+        x, is_ours = operand(Precision.NATIVE, x, [found], has_epilogue=True)
         if is_ours and found.weight.shape[0] % 16 == 0:  # each half is a layer to the kernel
             return _glu(x, _halves(found), GELU)
     both = value(linear(owner, layer, x))

@@ -248,7 +248,7 @@ def linear_to_fp8(
     (out,) = _project(x, x_scales, [(weight, weight_scales, bias)], (lora_x, lora_weight), float16)
     bounds = x_norms * (weight.float().norm(dim=-1) if weight_norms is None else weight_norms).amax()
     if bias is not None:
-        bounds = bounds + bias.abs().amax().float()
+        bounds = bounds + bias.float().abs().amax()
     if lora_x is not None and lora_weight is not None:
         bounds = bounds + lora_x.float().norm(dim=-1) * lora_weight.float().norm(dim=-1).amax()
     scales = _scale_for(ROUNDING_MARGIN * bounds)

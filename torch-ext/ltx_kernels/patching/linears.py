@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import weights
+from ..ops.checks import DTYPES
 from . import guards
 from .marks import is_class_forward
 from .stock_code import qualified_name, source_of
+from .trust import is_trusted
 
 _LORA = "peft.tuners.lora.layer.Linear"
 _LORA_READS = "base_layer lora_A lora_B lora_dropout lora_variant scaling"
@@ -101,14 +103,15 @@ def _read_stored(layer: Any) -> Linear:
 def _read_dense(layer: Any) -> Linear:
     if type(layer) is not nn.Linear:
         raise Unreadable(FOREIGN)
-    if _has_wrapper(layer):
-        return _read_stored(layer)
-    parameters = guards.plain_parameters(layer, nn.Linear)
-    if parameters is None:
-        raise Unreadable(HOOKED)
-    if not guards.are_plain(*parameters):
+    if not is_trusted(layer):
+        if _has_wrapper(layer):
+            return _read_stored(layer)
+        if not guards.runs_stock(layer):
+            raise Unreadable(HOOKED)
+    own: Any = layer._parameters
+    if "weight" not in own or "bias" not in own or not guards.are_plain(own["weight"], own["bias"]):
         raise Unreadable(FOREIGN)
-    return Linear(parameters[0], parameters[1], layer)
+    return Linear(own["weight"], own["bias"], layer)
 
 
 def _read_adapter(layer: Any, name: str, base: Linear, casts_input: bool) -> Adapter:
@@ -121,27 +124,24 @@ def _read_adapter(layer: Any, name: str, base: Linear, casts_input: bool) -> Ada
     down, up = _read_dense(children["lora_A"]._modules[name]), _read_dense(children["lora_B"]._modules[name])
     if down.bias is not None or up.bias is not None:
         raise Unreadable(BIASED)
-    (n, k), device, scale = base.weight.shape, base.weight.device, layer.scaling[name]
-    input_dtype = down.weight.dtype if casts_input else base.dtype
+    a, b, scale, device = down.weight, up.weight, layer.scaling[name], base.weight.device
+    (n, k), rank = base.weight.shape, a.shape[0]
+    input_dtype = a.dtype if casts_input else base.dtype
     if not (
-        input_dtype == down.dtype == up.dtype
-        and input_dtype not in weights.STORAGE_DTYPES
-        and down.weight.shape[1:] == (k,)
-        and up.weight.shape == (n, down.weight.shape[0])
-        and down.weight.shape[0] > 0
-        and down.weight.device == up.weight.device == device
-        and weights.supports(down.weight)
-        and weights.supports(up.weight)
-        and (
-            isinstance(scale, (int, float))
-            or (
-                type(scale) is Tensor
-                and (scale.shape, scale.dtype, scale.device) == ((), torch.float32, device)
-            )
-        )
+        (a.shape, b.shape, a.device, b.device) == ((rank, k), (n, rank), device, device)
+        and input_dtype == down.dtype == up.dtype
+        and input_dtype in DTYPES
+        and rank > 0
+        and weights.supports(a)
+        and weights.supports(b)
+        and (isinstance(scale, (int, float)) or _is_scalar_on(device, scale))
     ):
         raise Unreadable(MISMATCHED)
-    return Adapter(down.weight, up.weight, scale)
+    return Adapter(a, b, scale)
+
+
+def _is_scalar_on(device: torch.device, scale: object) -> bool:
+    return type(scale) is Tensor and (scale.shape, scale.dtype, scale.device) == ((), torch.float32, device)
 
 
 def read(layer: Any) -> Linear:
@@ -149,12 +149,13 @@ def read(layer: Any) -> Linear:
     if type(layer) is nn.Linear or qualified_name(type(layer)) != _LORA:
         return _read_dense(layer)
     casts_input = getattr(layer, "cast_input_dtype_enabled", True)
-    guards.vet_wrapper(layer, "x args kwargs", _LORA_READS)
-    if _has_wrapper(layer):
-        _casting_hook(layer, "PeftInputAutocastDisableHook")
-        casts_input = False
-    elif not guards.runs_stock(layer):
-        raise Unreadable(HOOKED)
+    if not is_trusted(layer):
+        guards.vet_wrapper(layer, "x args kwargs", _LORA_READS)
+        if _has_wrapper(layer):
+            _casting_hook(layer, "PeftInputAutocastDisableHook")
+            casts_input = False
+        elif not guards.runs_stock(layer):
+            raise Unreadable(HOOKED)
     base = _read_dense(layer._modules["base_layer"])
     is_merged, is_disabled = layer.merged, layer.disable_adapters
     if is_merged and is_disabled:
