@@ -25,6 +25,7 @@ class NormSpec(NamedTuple):
     is_pytorchs: bool = False  # it has a `normalized_shape`, and follows autocast
     promotes: bool = False  # a wider weight widens the result
     unit_offset: bool = False  # it scales by `1 + weight`, a sum that must not be rounded
+    in_fp32: bool = False  # it widens x and its parameters, and rounds the result to x's dtype
 
 
 class Norm(NamedTuple):
@@ -41,7 +42,8 @@ def _read(module: Any, spec: NormSpec, x: Activation) -> Norm | None:
     width = x.shape[-1:]
     if spec.is_pytorchs and (eps is None or module.normalized_shape != width or is_autocast(kind)):
         return None
-    if spec.unit_offset or not are_alike(kind, weight, bias) or (bias is not None and not spec.centered):
+    agree = are_beside if spec.in_fp32 else are_alike
+    if spec.unit_offset or not agree(kind, weight, bias) or (bias is not None and not spec.centered):
         return None
     return Norm(weight, bias, eps, spec.centered) if weight is None or weight.shape == width else None
 
