@@ -20,6 +20,8 @@ from diffusers import (
     LTXPipeline,
     LTXVideoTransformer3DModel,
     UNet2DConditionModel,
+    WanTransformer3DModel,
+    WanVACETransformer3DModel,
 )
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
@@ -134,6 +136,30 @@ def _language_model(model_type: str) -> Any:
     return build
 
 
+def _as_loaded(cls: Any) -> Any:
+    """`from_pretrained` leaves some of this class's parameters in fp32, whatever dtype it is asked for."""
+
+    def build(**settings: Any) -> nn.Module:
+        model = cls(**settings)
+        for name, parameter in model.named_parameters():
+            if set(name.split(".")).intersection(cls._keep_in_fp32_modules):
+                parameter.data = parameter.data.float()
+        return model
+
+    return build
+
+
+_TINY_WAN = {
+    "num_layers": 2,
+    "num_attention_heads": 2,
+    "attention_head_dim": 64,
+    "ffn_dim": 256,
+    "in_channels": 4,
+    "out_channels": 4,
+    "text_dim": 32,
+    "freq_dim": 32,
+    "rope_max_seq_len": 32,
+}
 _TINY_LM = {"num_hidden_layers": 2, "vocab_size": 256, "initializer_range": 0.05}
 _TINY_GEMMA = {
     **_TINY_LM,
@@ -185,6 +211,17 @@ ARCHITECTURES = {
             "audio_num_attention_heads": 2,
             "audio_cross_attention_dim": 128,
         },
+    ),
+    "wan": _Architecture(_as_loaded(WanTransformer3DModel), {}, _TINY_WAN),  # Wan 2.1 T2V 14B
+    "wan-i2v": _Architecture(  # Wan 2.1 I2V 14B
+        _as_loaded(WanTransformer3DModel),
+        {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120},
+        {**_TINY_WAN, "in_channels": 12, "image_dim": 32, "added_kv_proj_dim": 128},
+    ),
+    "wan-vace": _Architecture(  # Wan 2.1 VACE 14B
+        _as_loaded(WanVACETransformer3DModel),
+        {},
+        {**_TINY_WAN, "vace_layers": [0, 1], "vace_in_channels": 72},
     ),
     "dit": _Architecture(  # DiT-XL/2 at 512 x 512
         DiTTransformer2DModel,

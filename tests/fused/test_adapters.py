@@ -67,9 +67,7 @@ def hot_swapped(subject, model):
 
 def stored(storage):
     def store(subject, model):
-        apply_layerwise_casting(
-            model, storage, next(model.parameters()).dtype, ("norm", "embed", "^proj_", "head")
-        )
+        apply_layerwise_casting(model, storage, model.dtype, ("norm", "embed", "^proj_", "head"))
 
     return store
 

@@ -1,47 +1,16 @@
-"""The blocks fit models that are not shaped like LTX-Video. Each family here is declared by the test."""
+"""The blocks fit models that are not shaped like LTX-Video."""
 
 import copy
 
 import pytest
 import torch
-from diffusers.models.normalization import FP32LayerNorm, RMSNorm
+from diffusers.models.normalization import RMSNorm
 from diffusers.models.transformers import transformer_qwenimage, transformer_wan
 
 from tests.accuracy import assert_model_accurate
 from tests.models.subjects import assert_matches, counted
 
 
-def name_of(cls):
-    return f"{cls.__module__}.{cls.__qualname__}"
-
-
-@pytest.fixture
-def wan(k, monkeypatch):
-    """Wan's block, whose modulation is in fp32."""
-    fused, declare, layers = k.fused, k.patching.patch, k.models.diffusers.layers
-
-    @declare.patch("residual + norm + modulation", "scale_shift_table norm1 attn1 norm2 attn2 norm3 ffn")
-    def block(self, hidden_states, encoder_hidden_states, temb, rotary_emb):
-        embedding = temb if temb.dim() == 4 else temb[:, None]
-        shift1, scale1, gate1, shift2, scale2, gate2 = fused.modulations(
-            embedding, self.scale_shift_table[0], in_fp32=True
-        )
-        update = fused.call(
-            self.attn1, fused.norm_modulate(self.norm1, hidden_states, scale1, shift1), None, None, rotary_emb
-        )
-        x = fused.add(hidden_states, update, gate1)
-        x = fused.add(x, fused.call(self.attn2, fused.call(self.norm2, x), encoder_hidden_states, None, None))
-        return fused.add(x, fused.call(self.ffn, fused.norm_modulate(self.norm3, x, scale2, shift2)), gate2)
-
-    spec = fused.NormSpec(has_bias=True, centered=True)
-    norm = declare.Patch(fused.norm, "one pass", "weight bias eps normalized_shape", ("inputs",), spec=spec)
-    own = {name_of(transformer_wan.WanTransformerBlock): block}
-    monkeypatch.setattr(
-        k.api, "FAMILIES", (declare.Family("Wan", own, {**layers.LAYERS, name_of(FP32LayerNorm): norm}),)
-    )
-
-
-@pytest.mark.usefixtures("wan")
 @pytest.mark.parametrize("per_token", [False, True])
 @torch.no_grad()
 def test_a_modulation_in_fp32(k, device, per_token):
@@ -55,7 +24,7 @@ def test_a_modulation_in_fp32(k, device, per_token):
     ours = copy.deepcopy(stock)
     k.patch(ours, strict=True)
     result, ops = counted(lambda: run(ours, torch.bfloat16))
-    assert ops["adaln"] + ops["add_adaln"] == 2
+    assert (ops["adaln"], ops["add_adaln"]) == (2, 1)
     assert_model_accurate(result, run(stock, torch.bfloat16), run(stock.float(), torch.float32))
 
 

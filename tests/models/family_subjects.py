@@ -1,7 +1,10 @@
 """A tiny real model of each further family, behind the interface of `subjects`."""
 
+import copy
+
 import torch
 
+from tests.accuracy import assert_model_accurate
 from tests.models.subjects import assert_matches, counted, patched_copy
 from tools.random_models import family_model
 
@@ -71,6 +74,22 @@ class Ltx2(Subject):
         return torch.cat(outputs, dim=1)
 
 
+class Wan(Subject):
+    lora_targets = (*DIFFUSERS_LORA, "add_k_proj", "proj_out")
+
+    def run(self, model, device, length=3, batch=2, per_token=False, **extras):
+        new, config = noise_for(model, device), model.config
+        timestep = torch.tensor([250.0, 700.0], device=device)[:batch]
+        if per_token:  # the first frame is given
+            timestep = timestep[:, None] * (torch.arange(length * 12, device=device) >= 12)
+        if config.image_dim:
+            extras["encoder_hidden_states_image"] = new(batch, 35, 32)
+        if "vace_layers" in config:
+            extras["control_hidden_states"] = new(batch, config.vace_in_channels, length, 6, 8)
+        text = new(batch, 512 if config.image_dim else 33, 32)
+        return model(new(batch, config.in_channels, length, 6, 8), timestep, text, **extras)[0]
+
+
 class Dit(Subject):
     lora_targets = (*DIFFUSERS_LORA, "norm1.linear")
 
@@ -119,9 +138,10 @@ class Autoencoder(Subject):
 
 VAE = Autoencoder("ltx-vae-0.9.0")
 FLUX, LTX2, DIT = Flux("flux"), Ltx2("ltx2"), Dit("dit")
+WAN, WAN_I2V, VACE = Wan("wan"), Wan("wan-i2v"), Wan("wan-vace")
 SD15, SDXL = UNet("sd15"), UNet("sdxl")
 FALCON, GEMMA = LanguageModel("falcon"), LanguageModel("gemma")
-DIFFUSION = (FLUX, LTX2, DIT, SD15, SDXL)
+DIFFUSION = (FLUX, LTX2, WAN_I2V, VACE, DIT, SD15, SDXL)
 EVERY_FAMILY = (*DIFFUSION, FALCON, GEMMA)
 
 
@@ -138,3 +158,16 @@ def ops_of_a_match(k, subject, change=lambda model: None, **extras):
     torch.manual_seed(3)
     assert_matches(result, subject.run(stock, "cpu", **extras))
     return ops
+
+
+@torch.no_grad()
+def counts_in_bf16(k, subject, device="cpu", change=lambda model: None, **extras):
+    """Holds a patched bf16 model to the accuracy rule, and returns what its report counts."""
+    stock = subject.build(device, torch.bfloat16)
+    change(stock)
+    ours = copy.deepcopy(stock)
+    with k.patch(ours, strict=True).counting() as counts:
+        result = subject.run(ours, device, **extras)
+    usual = subject.run(stock, device, **extras)
+    assert_model_accurate(result, usual, subject.run(stock.float(), device, **extras))
+    return counts

@@ -20,6 +20,9 @@ from tests.models.family_subjects import (
     LTX2,
     SD15,
     SDXL,
+    VACE,
+    WAN,
+    WAN_I2V,
     Ltx2,
     ops_of_a_match,
 )
@@ -35,6 +38,7 @@ OPS = {
     FLUX: ({"adaln", "norm_rope_qk", "gated_add"}, GEMMS),
     LTX2: ({"adaln", "rmsnorm", "rope", "rope_qk"}, {*GEMMS, "linear_kv"}),
     Ltx2("ltx2", rope_type="interleaved"): ({"adaln", "rope", "norm_rope_qk"}, GEMMS),
+    **dict.fromkeys((WAN, WAN_I2V, VACE), ({"adaln", "rmsnorm", "rope_qk"}, {*GEMMS, "linear_kv"})),
     DIT: ({"adaln"}, GEMMS),
     SD15: ({"layernorm"}, {*GEMMS, "linear_kv", "linear_glu"}),
     SDXL: ({"layernorm"}, {*GEMMS, "linear_kv", "linear_glu"}),
@@ -123,7 +127,9 @@ def test_a_hook_on_any_module(k, subject):
     for root in patched:
         for name, module in stock.get_submodule(root).named_modules(prefix=root):
             if not isinstance(module, torch.nn.ModuleList):
-                kinds.setdefault(re.sub(r"^.*?(single_)?transformer_blocks\.\d", r"\1", name), name)
+                kinds.setdefault(
+                    re.sub(r"^.*?(single_|vace_)?(transformer_)?blocks\.\d(?!.*blocks)", r"\1", name), name
+                )
     assert len(kinds) >= 3
     for name in kinds.values():
         hooks = [model.get_submodule(name).register_forward_hook(shrink) for model in (ours, stock)]
@@ -185,7 +191,8 @@ def test_autocast(k, subject):
 @each_family
 @torch.no_grad()
 def test_fp64_runs_none_of_our_ops(k, subject):
-    assert not ops_of_a_match(k, subject, lambda model: model.double())
+    in_fp32 = {"layernorm"} if subject in (WAN_I2V, VACE) else set()  # these narrow their norms' inputs
+    assert set(ops_of_a_match(k, subject, lambda model: model.double())) == in_fp32
 
 
 @each_family

@@ -5,9 +5,11 @@ that the next block can fold the work into its kernel: a norm or attention is wr
 reads it takes that, and a GEMM adds the residual that `add` brings.
 """
 
-from ..patching.pending import Activation, value
+from ..patching.pending import Activation, like, value
 from .attention import AttentionSpec, attention, qkv
 from .children import call
+from .context import project_heads
+from .fp32 import modulations_in_fp32, norm_in_fp32
 from .linear import linear, linear_of_joined
 from .mlp import activate, geglu, glu
 from .norm_modulate import NormSpec, norm, norm_modulate
@@ -26,12 +28,16 @@ __all__ = [
     "call",
     "geglu",
     "glu",
+    "like",
     "linear",
     "linear_of_joined",
     "modulations",
+    "modulations_in_fp32",
     "norm",
+    "norm_in_fp32",
     "norm_modulate",
     "per_sample",
+    "project_heads",
     "qkv",
     "value",
 ]

@@ -65,6 +65,25 @@ def prepare_halves(table: Tensor) -> Tensor:
     return table
 
 
+def _alternate(table: Tensor, first: int) -> Tensor:
+    return table[..., first::2].contiguous()
+
+
+def rope_of_alternates(cos: Tensor, sin: Tensor, head_dim: int) -> Rope | None:
+    """From `[B, S, 1, head_dim]` tables, of which a pair takes its first cosine and its second sine."""
+    if cos.shape[2:] != (1, head_dim) or cos.shape != sin.shape:
+        return None
+    if hasattr(cos, PREPARED) and hasattr(sin, PREPARED):
+        return Rope(getattr(cos, PREPARED), getattr(sin, PREPARED), head_dim, True)
+    return Rope(_alternate(cos, 0), _alternate(sin, 1), head_dim, True)
+
+
+def prepare_alternates(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    setattr(cos, PREPARED, _alternate(cos, 0))
+    setattr(sin, PREPARED, _alternate(sin, 1))
+    return cos, sin
+
+
 def rope_of_complex(frequencies: Tensor) -> Rope:
     """From a complex `[S, head_dim / 2]` table."""
     cos, sin = torch.view_as_real(frequencies).movedim(-1, 0).contiguous()[:, None, :, None].unbind()
@@ -110,7 +129,8 @@ def qk_norm_rope(
                 query, key, first.weight, second.weight, *rope[:2], first.eps, rope.interleaved
             )
     if norms:
-        query, key = value(call(norms[0], query)), value(call(norms[1], key))
+        query = value(call(norms[0], query))
+        key = value(call(norms[1], key))
     if rope is None:
         return query, key
     if is_shared and are_alike(query, key):

@@ -17,7 +17,7 @@ from ...patching.patch import Patch, patch
 from ...patching.stock_code import Skip, StockCode, defining_class, mirrored, source_of
 
 BACKENDS_SOURCE = "diffusers.models.attention_dispatch"
-LINEARS = "to_q to_k to_v to_out.0 to_qkv add_q_proj add_k_proj add_v_proj to_added_qkv to_add_out"
+LINEARS = "to_q to_k to_v to_out.0 to_qkv to_kv add_q_proj add_k_proj add_v_proj to_added_qkv to_added_kv to_add_out"
 QKV = ("to_q", "to_k", "to_v")
 
 
@@ -89,8 +89,13 @@ def mask_of_heads(attn: Any, mask: Tensor | None, key: Tensor) -> Tensor | None:
     return mask.view(batch, heads, -1, mask.shape[-1])
 
 
-def attend(attn: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> fused.Activation:
-    """From `[B, S, H, D]` tensors to the heads side by side."""
+def attend(
+    attn: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, has_all_keys: bool = False
+) -> fused.Activation:
+    """From `[B, S, H, D]` tensors to the heads side by side.
+
+    `has_all_keys` says that context parallelism gives every rank the whole of k and v.
+    """
     facts = mark_of(attn).facts
 
     def stock() -> Tensor:
@@ -100,7 +105,7 @@ def attend(attn: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | 
         else:
             choices = {
                 "backend": attn.processor._attention_backend,
-                "parallel_config": attn.processor._parallel_config,
+                "parallel_config": None if has_all_keys else attn.processor._parallel_config,
             }
             attended = facts.source.dispatch_attention_fn(query, key, value, attn_mask=mask, **choices)
         return attended.flatten(2).to(query.dtype)

@@ -20,6 +20,13 @@ TORCH_LAYER_NORM = Patch(
     ("input",),
     spec=NormSpec(has_bias=True, centered=True, is_pytorchs=True),
 )
+FP32_LAYER_NORM = Patch(
+    norm,
+    "one pass",
+    "weight bias eps normalized_shape",
+    ("inputs",),
+    spec=NormSpec(has_bias=True, centered=True, is_pytorchs=True, in_fp32=True),
+)
 
 
 def _modulate(self: Any, x: Activation, embedding: Tensor | None, count: int) -> tuple[Any, ...]:
