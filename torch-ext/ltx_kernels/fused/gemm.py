@@ -28,12 +28,14 @@ NO_EPILOGUE = (None, None, None)  # no gate, gate table or residual
 NO_LORA = (None, None)
 
 
-def read(layer: nn.Module, x: Activation, more_columns: int = 0) -> Linear | None:
+def read(layer: nn.Module | Linear, x: Activation, more_columns: int = 0) -> Linear | None:
     """None if the layer has to be called, be it only for the error that it raises on x."""
     if type(layer) is nn.Linear and is_trusted(layer):  # the usual case, in the fewest steps
         own: Any = layer._parameters
         if "weight" in own and "bias" in own:
             return Linear(own["weight"], own["bias"], layer)
+    if isinstance(layer, Linear):  # some of a layer's outputs: see packed.py
+        return layer
     try:
         found = linears.read(layer)
     except linears.Unreadable:
