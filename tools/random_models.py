@@ -15,10 +15,12 @@ from diffusers import (
     AutoencoderKLLTXVideo,
     DiTTransformer2DModel,
     FlowMatchEulerDiscreteScheduler,
+    Flux2Transformer2DModel,
     FluxTransformer2DModel,
     LTX2VideoTransformer3DModel,
     LTXPipeline,
     LTXVideoTransformer3DModel,
+    QwenImageTransformer2DModel,
     UNet2DConditionModel,
     WanTransformer3DModel,
     WanVACETransformer3DModel,
@@ -160,6 +162,16 @@ _TINY_WAN = {
     "freq_dim": 32,
     "rope_max_seq_len": 32,
 }
+_TINY_FLUX2 = {
+    "in_channels": 16,
+    "num_layers": 2,
+    "num_single_layers": 2,
+    "num_attention_heads": 2,
+    "attention_head_dim": 64,
+    "axes_dims_rope": (16, 16, 16, 16),
+    "joint_attention_dim": 32,
+    "timestep_guidance_channels": 32,
+}
 _TINY_LM = {"num_hidden_layers": 2, "vocab_size": 256, "initializer_range": 0.05}
 _TINY_GEMMA = {
     **_TINY_LM,
@@ -222,6 +234,30 @@ ARCHITECTURES = {
         _as_loaded(WanVACETransformer3DModel),
         {},
         {**_TINY_WAN, "vace_layers": [0, 1], "vace_in_channels": 72},
+    ),
+    "qwen-image": _Architecture(
+        QwenImageTransformer2DModel,
+        {},
+        {
+            "in_channels": 16,
+            "out_channels": 4,
+            "num_layers": 2,
+            "num_attention_heads": 2,
+            "attention_head_dim": 64,
+            "axes_dims_rope": (8, 28, 28),
+            "joint_attention_dim": 32,
+        },
+    ),
+    "flux2": _Architecture(Flux2Transformer2DModel, {}, _TINY_FLUX2),  # FLUX.2-dev
+    "flux2-klein": _Architecture(  # FLUX.2-klein-9B
+        Flux2Transformer2DModel,
+        {
+            "num_single_layers": 24,
+            "num_attention_heads": 32,
+            "joint_attention_dim": 12288,
+            "guidance_embeds": False,
+        },
+        _TINY_FLUX2,
     ),
     "dit": _Architecture(  # DiT-XL/2 at 512 x 512
         DiTTransformer2DModel,

@@ -42,7 +42,7 @@ def test_a_complex_rope(k, device):
         norm, marks.PatchMark(patch, norm, *marks.vet(patch, norm), k.dispatch.rules.Precision.NATIVE)
     )
     result, ops = counted(
-        lambda: blocks.qk_norm_rope([norm, norm], *heads, blocks.rope_of_complex(frequencies))
+        lambda: blocks.qk_norm_rope([norm, norm], *heads, blocks.rope_of_complex(frequencies, 32))
     )
     assert ops == {"norm_rope_qk": 1}
     assert_matches(list(result), expected)

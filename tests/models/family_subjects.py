@@ -90,6 +90,59 @@ class Wan(Subject):
         return model(new(batch, config.in_channels, length, 6, 8), timestep, text, **extras)[0]
 
 
+class QwenImage(Subject):
+    lora_targets = (*DIFFUSERS_LORA, "add_k_proj", "to_add_out", "img_mod.1")
+    text_tokens = 20
+
+    def run(self, model, device, length=3, batch=2, **extras):
+        """An edit model gets a reference image too."""
+        new, shapes = (
+            noise_for(model, device),
+            [(1, length * 2, 6), (1, 3, 5)][: 1 + model.config.zero_cond_t],
+        )
+        mask = torch.arange(self.text_tokens) % 3 < torch.tensor([[1], [2]])
+        extras.setdefault("encoder_hidden_states_mask", mask[:batch].to(device))
+        return model(
+            hidden_states=new(batch, sum(height * width for _, height, width in shapes), 16),
+            encoder_hidden_states=new(batch, self.text_tokens, 32),
+            timestep=torch.tensor([0.25, 0.125], device=device)[:batch],
+            img_shapes=[shapes] * batch,
+            **extras,
+        ).sample
+
+
+class Flux2(Subject):
+    lora_targets = (
+        "to_q",
+        "to_k",
+        "to_v",
+        "to_out.0",
+        "add_k_proj",
+        "to_add_out",
+        "linear_in",
+        "linear_out",
+        "to_qkv_mlp_proj",
+        "single_transformer_blocks.0.attn.to_out",
+    )
+    text_tokens = 20
+
+    def call(self, model, device, length=3, batch=2, **extras):
+        new = noise_for(model, device)
+        grid = torch.cartesian_prod(*(torch.arange(size) for size in (1, length * 2, 6, 1)))
+        return model(
+            hidden_states=new(batch, len(grid), 16),
+            encoder_hidden_states=new(batch, self.text_tokens, 32),
+            timestep=torch.tensor([0.25, 0.125], device=device)[:batch],
+            guidance=torch.tensor([0.0625, 0.5], device=device)[:batch],
+            img_ids=grid.to(device),
+            txt_ids=torch.arange(self.text_tokens * 4, device=device).view(-1, 4) % 7,
+            **extras,
+        )
+
+    def run(self, *args, **kwargs):
+        return self.call(*args, **kwargs).sample
+
+
 class Dit(Subject):
     lora_targets = (*DIFFUSERS_LORA, "norm1.linear")
 
@@ -139,9 +192,11 @@ class Autoencoder(Subject):
 VAE = Autoencoder("ltx-vae-0.9.0")
 FLUX, LTX2, DIT = Flux("flux"), Ltx2("ltx2"), Dit("dit")
 WAN, WAN_I2V, VACE = Wan("wan"), Wan("wan-i2v"), Wan("wan-vace")
+QWEN_IMAGE, QWEN_EDIT = QwenImage("qwen-image"), QwenImage("qwen-image", zero_cond_t=True)
+FLUX2 = Flux2("flux2")
 SD15, SDXL = UNet("sd15"), UNet("sdxl")
 FALCON, GEMMA = LanguageModel("falcon"), LanguageModel("gemma")
-DIFFUSION = (FLUX, LTX2, WAN_I2V, VACE, DIT, SD15, SDXL)
+DIFFUSION = (FLUX, LTX2, WAN_I2V, VACE, QWEN_EDIT, FLUX2, DIT, SD15, SDXL)
 EVERY_FAMILY = (*DIFFUSION, FALCON, GEMMA)
 
 

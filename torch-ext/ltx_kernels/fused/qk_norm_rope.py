@@ -84,10 +84,21 @@ def prepare_alternates(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return cos, sin
 
 
-def rope_of_complex(frequencies: Tensor) -> Rope:
+def _real_and_imaginary(table: Tensor) -> Tensor:
+    return torch.view_as_real(table.resolve_conj()).movedim(-1, 0).contiguous()[:, None, :, None]
+
+
+def rope_of_complex(table: Tensor, head_dim: int) -> Rope | None:
     """From a complex `[S, head_dim / 2]` table."""
-    cos, sin = torch.view_as_real(frequencies).movedim(-1, 0).contiguous()[:, None, :, None].unbind()
-    return Rope(cos, sin, 2 * frequencies.shape[-1], True)
+    if not table.is_complex() or table.shape[1:] != (head_dim // 2,):
+        return None
+    cos, sin = (getattr(table, PREPARED) if hasattr(table, PREPARED) else _real_and_imaginary(table)).unbind()
+    return Rope(cos, sin, head_dim, True)
+
+
+def prepare_complex(table: Tensor) -> Tensor:
+    setattr(table, PREPARED, _real_and_imaginary(table))
+    return table
 
 
 def covers(rope: Rope | None, x: Activation) -> bool:

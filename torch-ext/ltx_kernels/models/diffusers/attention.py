@@ -17,20 +17,23 @@ from ...patching.patch import Patch, patch
 from ...patching.stock_code import Skip, StockCode, defining_class, mirrored, source_of
 
 BACKENDS_SOURCE = "diffusers.models.attention_dispatch"
-LINEARS = "to_q to_k to_v to_out.0 to_qkv to_kv add_q_proj add_k_proj add_v_proj to_added_qkv to_added_kv to_add_out"
+LINEARS = (
+    "to_q to_k to_v to_out.0 to_qkv to_kv add_q_proj add_k_proj add_v_proj to_added_qkv to_added_kv "
+    "to_add_out"
+)
 QKV = ("to_q", "to_k", "to_v")
 
 
 class Facts(NamedTuple):
     processors: tuple[tuple[type, object, StockCode], ...]  # the stock ones, each with its `__call__`
-    source: Any  # the Python module of the class
+    source: Any  # their Python module
     backends: Any  # their registry, or None if the processor calls SDPA itself
     native: object  # the default backend's function
 
 
-def _study(processors: dict[str, str], reads: str, module: Any) -> Facts:
+def _study(processors: dict[str, str], reads: str, home: str | None, module: Any) -> Facts:
     """Pipelines switch between the stock processors as they run."""
-    source = sys.modules[defining_class(module).__module__]
+    source = sys.modules[home or defining_class(module).__module__]
     current, known = type(module.processor), []
     if current.__name__ not in processors or current.__module__ != source.__name__:
         raise Skip(f"custom processor {current.__name__}")
@@ -52,10 +55,20 @@ def _study(processors: dict[str, str], reads: str, module: Any) -> Facts:
     return Facts(tuple(known), source, backends, native if source_of(native) == BACKENDS_SOURCE else None)
 
 
-def attention_patch(summary: str, signature: str, reads: str, **processors: str) -> Callable[..., Patch]:
-    """`reads` is of the processors, which are given by name with their signatures."""
-    study = functools.partial(_study, processors, reads)
-    return patch(summary, "processor", signature, linears=LINEARS, study=study, is_replayable=_is_all_stock)
+def attention_patch(
+    summary: str,
+    signature: str,
+    reads: str,
+    home: str | None = None,
+    linears: str = LINEARS,
+    **processors: str,
+) -> Callable[..., Patch]:
+    """`reads` is of the processors, which are given by name with their signatures.
+
+    `home` is their Python module, if that is not the class's.
+    """
+    study = functools.partial(_study, processors, reads, home)
+    return patch(summary, "processor", signature, linears=linears, study=study, is_replayable=_is_all_stock)
 
 
 def has_stock_processor(attn: Any) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...fused import (
     Activation,
     AttentionSpec,
+    Modulation,
     Rope,
     activate,
     add,
@@ -29,13 +30,14 @@ from .layers import LAYERS
 
 SOURCE = "diffusers.models.transformers.transformer_flux"
 INPUTS = "hidden_states encoder_hidden_states attention_mask image_rotary_emb"
+READS = "head_dim added_kv_proj_dim norm_q norm_k norm_added_q norm_added_k to_out to_add_out"
 NORMS, TEXT_NORMS = ("norm_q", "norm_k"), ("norm_added_q", "norm_added_k")
 # For the image and the text; then the same after `fuse_qkv_projections`.
 SPECS = AttentionSpec(QKV, NORMS), AttentionSpec(("add_q_proj", "add_k_proj", "add_v_proj"), TEXT_NORMS)
 FUSED_SPECS = AttentionSpec(("to_qkv",), NORMS), AttentionSpec(("to_added_qkv",), TEXT_NORMS)
 
 
-def _rope(tables: Any, tokens: slice) -> Rope | None:
+def rope_of_tokens(tables: Any, tokens: slice) -> Rope | None:
     return (
         None
         if tables is None
@@ -46,7 +48,7 @@ def _rope(tables: Any, tokens: slice) -> Rope | None:
 @attention_patch(
     "q/k norm + RoPE, joint attention",
     f"{INPUTS} kwargs",
-    "head_dim added_kv_proj_dim norm_q norm_k norm_added_q norm_added_k to_out to_add_out",
+    READS,
     FluxAttnProcessor=f"attn {INPUTS}",
 )
 def attention(
@@ -60,7 +62,7 @@ def attention(
     if any(each.shape != (start + image.shape[1], head_dim) for each in tables or ()):
         return RUN_STOCK
     rope, (spec, text_spec) = (
-        _rope(tables, slice(start, None)),
+        rope_of_tokens(tables, slice(start, None)),
         FUSED_SPECS if self.fused_projections else SPECS,
     )
     if rope is not None and not covers(rope, image):
@@ -68,19 +70,22 @@ def attention(
     query, key, values = qkv(self, spec, image, head_dim=head_dim, rope=rope)
     if text is None:
         return attend(self, query, key, values, attention_mask)
-    added = qkv(self, text_spec, text, head_dim=head_dim, rope=_rope(tables, slice(start)))
+    added = qkv(self, text_spec, text, head_dim=head_dim, rope=rope_of_tokens(tables, slice(start)))
     query, key, values = [torch.cat(pair, dim=1) for pair in zip(added, (query, key, values))]
     text, image = split(attend(self, query, key, values, attention_mask), start)
     return to_out(self, image), linear(self, self.to_add_out, text)
 
 
-def _saturate(x: Activation) -> Tensor:
+def saturate(x: Activation) -> Tensor:
     x, largest = value(x), torch.finfo(torch.float16).max
     return x.clamp(-largest, largest) if x.dtype == torch.float16 else x
 
 
-def _feed_forward(norm: Any, ff: Any, x: Activation, update: Activation, vectors: list[Tensor]) -> Activation:
-    gate1, shift, scale, gate2 = per_sample(*vectors)
+def finish_stream(
+    norm: Any, ff: Any, x: Activation, update: Activation, terms: list[Modulation]
+) -> Activation:
+    """Adds attention's update to the text or the image, and then the MLP's."""
+    gate1, shift, scale, gate2 = terms
     x = add(x, update, gate1)
     return add(x, call(ff, norm_modulate(norm, x, scale, shift)), gate2)
 
@@ -94,9 +99,11 @@ def double_block(
     text, *text_vectors = call(self.norm1_context, encoder_hidden_states, emb=temb)
     extras = {"image_rotary_emb": image_rotary_emb, **(joint_attention_kwargs or {})}
     image, text, *ip_adapter = call(self.attn, hidden_states=image, encoder_hidden_states=text, **extras)
-    image = value(_feed_forward(self.norm2, self.ff, hidden_states, image, image_vectors))
-    text = _feed_forward(self.norm2_context, self.ff_context, encoder_hidden_states, text, text_vectors)
-    return _saturate(text), image + ip_adapter[0] if ip_adapter else image
+    image = value(finish_stream(self.norm2, self.ff, hidden_states, image, per_sample(*image_vectors)))
+    text = finish_stream(
+        self.norm2_context, self.ff_context, encoder_hidden_states, text, per_sample(*text_vectors)
+    )
+    return saturate(text), image + ip_adapter[0] if ip_adapter else image
 
 
 @patch(
@@ -114,7 +121,7 @@ def single_block(
     attended = call(
         self.attn, hidden_states=branch, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {})
     )
-    x = _saturate(add(x, linear_of_joined(self, self.proj_out, attended, expanded), *per_sample(gate)))
+    x = saturate(add(x, linear_of_joined(self, self.proj_out, attended, expanded), *per_sample(gate)))
     return x[:, :start], x[:, start:]
 
 

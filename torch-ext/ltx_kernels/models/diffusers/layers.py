@@ -54,6 +54,12 @@ def ada_norm_zero(
     return _modulate(self, x, emb, 6)
 
 
+@patch("norm + modulation", "silu linear norm")
+def ada_norm_continuous(self: Any, x: Tensor, conditioning_embedding: Tensor) -> Activation:
+    scale, shift = self.linear(self.silu(conditioning_embedding).to(x.dtype)).chunk(2, dim=1)
+    return norm_modulate(self.norm, x, *per_sample(scale, shift))
+
+
 @patch("linear + GELU", "proj", linears="proj")
 def project_and_gelu(self: Any, hidden_states: Activation) -> Activation:
     return activate(
@@ -85,3 +91,4 @@ LAYERS = {
     "diffusers.models.normalization.AdaLayerNormZero": ada_norm_zero,
     "diffusers.models.normalization.AdaLayerNormZeroSingle": ada_norm_zero_single,
 }
+FINAL_NORM = {"diffusers.models.normalization.AdaLayerNormContinuous": ada_norm_continuous}

@@ -1,0 +1,111 @@
+"""The blocks of Qwen-Image and its edit models. The model's own forward stays stock."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...fused import Activation, Modulation, call, linear, norm_modulate, per_sample, qkv
+from ...fused.qk_norm_rope import covers, prepare_complex, rope_of_complex
+from ...fused.streams import split
+from ...patching.guards import has_hooks
+from ...patching.marks import mark_of
+from ...patching.patch import RUN_STOCK, Family, patch
+from .attention import attend, attention_patch, has_stock_processor, to_out
+from .flux import NORMS, SPECS, TEXT_NORMS, finish_stream, saturate
+from .layers import FINAL_NORM, LAYERS
+
+SOURCE = "diffusers.models.transformers.transformer_qwenimage"
+
+
+@patch(
+    "tables laid out once a step",
+    "scale_rope",
+    "video_fhw device max_txt_seq_len",
+    "video_fhw max_txt_seq_len device",
+)
+def rotary_tables(self: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, ...] | None:
+    if has_hooks(self):  # a hook could change the tables in place
+        return RUN_STOCK
+    return tuple([prepare_complex(each) for each in mark_of(self).stock(self, *args, **kwargs)])
+
+
+@attention_patch(
+    "q/k norm + RoPE, joint attention",
+    "hidden_states encoder_hidden_states attention_mask cross_attention_kwargs",
+    "heads inner_dim to_q to_k to_v add_q_proj add_k_proj add_v_proj norm_q norm_k norm_added_q norm_added_k "
+    "to_out to_add_out",
+    SOURCE,
+    QwenDoubleStreamAttnProcessor2_0="attn hidden_states encoder_hidden_states encoder_hidden_states_mask "
+    "attention_mask image_rotary_emb",
+)
+def attention(
+    self: Any, hidden_states: Activation, encoder_hidden_states: Any = None, attention_mask: Any = None, *,
+    encoder_hidden_states_mask: Any = None, image_rotary_emb: Any = None, **kwargs: Any,
+) -> tuple[Activation, Activation] | None:  # fmt: skip
+    image, text, mask = hidden_states, encoder_hidden_states, encoder_hidden_states_mask
+    if kwargs or text is None or attention_mask is not None or not has_stock_processor(self):
+        return RUN_STOCK
+    if len(self.to_out) != 2 or any(self._modules.get(name) is None for name in NORMS + TEXT_NORMS):
+        return RUN_STOCK
+    head_dim, rope, text_rope = self.inner_dim // self.heads, None, None
+    if image_rotary_emb is not None:
+        rope, text_rope = [rope_of_complex(each, head_dim) for each in image_rotary_emb]
+        if not covers(rope, image) or not covers(text_rope, text):
+            return RUN_STOCK
+    if mask is not None:  # the text's tokens come first
+        mask = torch.cat([mask, mask.new_ones(image.shape[:2])], dim=1)[:, None, None]
+    own = qkv(self, SPECS[0], image, head_dim=head_dim, rope=rope)
+    added = qkv(self, SPECS[1], text, head_dim=head_dim, rope=text_rope)
+    query, key, values = [torch.cat([added.pop(0), own.pop(0)], dim=1) for _ in range(3)]
+    text, image = split(attend(self, query, key, values, mask), text.shape[1])
+    return to_out(self, image), linear(self, self.to_add_out, text)
+
+
+def _modulations(vectors: Tensor, index: Tensor | None = None) -> list[Modulation]:
+    """A shift, a scale and a gate, twice. A token whose index is not zero takes the batch's second half."""
+    if index is None:
+        return per_sample(*vectors.chunk(6, dim=-1))
+    batch = len(vectors) // 2
+    rows = torch.arange(batch, device=index.device)[:, None].add(index != 0, alpha=batch)
+    return [Modulation(each) for each in torch.embedding(vectors, rows).chunk(6, dim=-1)]
+
+
+@patch(
+    "residual + norm + modulation",
+    "img_mod img_norm1 img_norm2 img_mlp txt_mod txt_norm1 txt_norm2 txt_mlp attn zero_cond_t",
+)
+def block(
+    self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, encoder_hidden_states_mask: Any,
+    temb: Tensor, image_rotary_emb: Any = None, joint_attention_kwargs: Any = None,
+    modulate_index: Any = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    shift, scale, *terms = _modulations(self.img_mod(temb), modulate_index)
+    text_shift, text_scale, *text_terms = _modulations(
+        self.txt_mod(temb.chunk(2)[0] if self.zero_cond_t else temb)
+    )
+    image, text = call(
+        self.attn,
+        hidden_states=norm_modulate(self.img_norm1, hidden_states, scale, shift),
+        encoder_hidden_states=norm_modulate(self.txt_norm1, encoder_hidden_states, text_scale, text_shift),
+        encoder_hidden_states_mask=encoder_hidden_states_mask,
+        image_rotary_emb=image_rotary_emb,
+        **(joint_attention_kwargs or {}),
+    )
+    image = saturate(finish_stream(self.img_norm2, self.img_mlp, hidden_states, image, terms))
+    text = saturate(finish_stream(self.txt_norm2, self.txt_mlp, encoder_hidden_states, text, text_terms))
+    return text, image
+
+
+FAMILY = Family(
+    "Qwen-Image",
+    own={
+        f"{SOURCE}.QwenImageTransformer2DModel": None,
+        f"{SOURCE}.QwenImageTransformerBlock": block,
+        f"{SOURCE}.QwenEmbedRope": rotary_tables,
+        f"{SOURCE}.QwenEmbedLayer3DRope": rotary_tables,
+    },
+    borrowed={**LAYERS, **FINAL_NORM, "diffusers.models.attention_processor.Attention": attention},
+)
