@@ -4,51 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ...fused import (
-    Activation,
-    AttentionSpec,
-    Modulation,
-    Rope,
-    activate,
-    add,
-    call,
-    linear,
-    linear_of_joined,
-    norm_modulate,
-    per_sample,
-    qkv,
-    value,
-)
+from ...fused import Activation, activate, add, call, linear, linear_of_joined, per_sample, qkv, value
 from ...fused.qk_norm_rope import covers
-from ...fused.streams import join, split
+from ...fused.streams import join
 from ...patching.patch import RUN_STOCK, Family, patch
-from .attention import QKV, attend, attention_patch, has_stock_processor, to_out
+from .attention import attend, attention_patch, has_stock_processor
+from .joint import FUSED_SPECS, SPECS, finish_stream, joint_out, joint_qkv, rope_of_tokens, saturate
 from .layers import LAYERS
 
 SOURCE = "diffusers.models.transformers.transformer_flux"
 INPUTS = "hidden_states encoder_hidden_states attention_mask image_rotary_emb"
-READS = "head_dim added_kv_proj_dim norm_q norm_k norm_added_q norm_added_k to_out to_add_out"
-NORMS, TEXT_NORMS = ("norm_q", "norm_k"), ("norm_added_q", "norm_added_k")
-# For the image and the text; then the same after `fuse_qkv_projections`.
-SPECS = AttentionSpec(QKV, NORMS), AttentionSpec(("add_q_proj", "add_k_proj", "add_v_proj"), TEXT_NORMS)
-FUSED_SPECS = AttentionSpec(("to_qkv",), NORMS), AttentionSpec(("to_added_qkv",), TEXT_NORMS)
-
-
-def rope_of_tokens(tables: Any, tokens: slice) -> Rope | None:
-    return (
-        None
-        if tables is None
-        else Rope(tables[0][None, tokens, None], tables[1][None, tokens, None], tables[0].shape[1], True)
-    )
 
 
 @attention_patch(
     "q/k norm + RoPE, joint attention",
     f"{INPUTS} kwargs",
-    READS,
+    "head_dim added_kv_proj_dim norm_q norm_k norm_added_q norm_added_k to_out to_add_out",
     FluxAttnProcessor=f"attn {INPUTS}",
 )
 def attention(
@@ -61,33 +34,16 @@ def attention(
         return RUN_STOCK
     if any(each.shape != (start + image.shape[1], head_dim) for each in tables or ()):
         return RUN_STOCK
-    rope, (spec, text_spec) = (
-        rope_of_tokens(tables, slice(start, None)),
-        FUSED_SPECS if self.fused_projections else SPECS,
-    )
+    rope, specs = rope_of_tokens(tables, slice(start, None)), FUSED_SPECS if self.fused_projections else SPECS
     if rope is not None and not covers(rope, image):
         return RUN_STOCK
-    query, key, values = qkv(self, spec, image, head_dim=head_dim, rope=rope)
     if text is None:
+        query, key, values = qkv(self, specs[0], image, head_dim=head_dim, rope=rope)
         return attend(self, query, key, values, attention_mask)
-    added = qkv(self, text_spec, text, head_dim=head_dim, rope=rope_of_tokens(tables, slice(start)))
-    query, key, values = [torch.cat(pair, dim=1) for pair in zip(added, (query, key, values))]
-    text, image = split(attend(self, query, key, values, attention_mask), start)
-    return to_out(self, image), linear(self, self.to_add_out, text)
-
-
-def saturate(x: Activation) -> Tensor:
-    x, largest = value(x), torch.finfo(torch.float16).max
-    return x.clamp(-largest, largest) if x.dtype == torch.float16 else x
-
-
-def finish_stream(
-    norm: Any, ff: Any, x: Activation, update: Activation, terms: list[Modulation]
-) -> Activation:
-    """Adds attention's update to the text or the image, and then the MLP's."""
-    gate1, shift, scale, gate2 = terms
-    x = add(x, update, gate1)
-    return add(x, call(ff, norm_modulate(norm, x, scale, shift)), gate2)
+    query, key, values = joint_qkv(
+        self, specs, image, text, head_dim, rope, rope_of_tokens(tables, slice(start))
+    )
+    return joint_out(self, attend(self, query, key, values, attention_mask), start)
 
 
 @patch("residual + norm + modulation", "norm1 norm1_context attn norm2 norm2_context ff ff_context")

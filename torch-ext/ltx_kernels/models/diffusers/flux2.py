@@ -7,74 +7,29 @@ from typing import Any
 
 from torch import Tensor
 
-from ...fused import Activation, Modulation, add, call, linear, linear_of_joined, norm_modulate, value
-from ...fused.packed import packed_glu, packed_linear, packed_qkv
-from ...fused.qk_norm_rope import covers
+from ...fused import Activation, Modulation, add, call, linear, norm_modulate, value
+from ...fused.packed import packed_glu, packed_linear
 from ...fused.streams import join
 from ...patching.marks import mark_of
-from ...patching.patch import RUN_STOCK, Family, patch
-from . import flux
-from .attention import attend, attention_patch, has_stock_processor
+from ...patching.patch import Family, patch
+from .flux2_attention import joint_attention, parallel_attention
+from .joint import finish_stream, saturate
 from .layers import FINAL_NORM, LAYERS
 
 SOURCE = "diffusers.models.transformers.transformer_flux2"
-INPUTS = "hidden_states attention_mask image_rotary_emb"
-
-joint_attention = attention_patch(
-    flux.attention.summary, f"{flux.INPUTS} kwargs", flux.READS, Flux2AttnProcessor=f"attn {flux.INPUTS}"
-)(flux.attention.forward)
 
 
-@patch("SwiGLU in the layer before", "gate_fn")
+@patch("SwiGLU in the layer before it", "gate_fn")
 def swiglu(self: Any, x: Activation) -> Tensor:
     return packed_glu(self.gate_fn, x)
 
 
-@patch(
-    "linear + SwiGLU, linear + gate + residual", "linear_in act_fn linear_out", linears="linear_in linear_out"
-)
+@patch("linear + gate + residual", "linear_in act_fn linear_out", linears="linear_in linear_out")
 def feed_forward(self: Any, x: Activation) -> Activation:
     return linear(self, self.linear_out, call(self.act_fn, packed_linear(self, self.linear_in, x)))
 
 
-@attention_patch(
-    "q/k norm + RoPE, attention, no concatenation of the branches",
-    f"{INPUTS} kwargs",
-    "to_qkv_mlp_proj inner_dim mlp_hidden_dim mlp_mult_factor head_dim norm_q norm_k mlp_act_fn to_out",
-    linears="to_qkv_mlp_proj to_out",
-    Flux2ParallelSelfAttnProcessor=f"attn {INPUTS}",
-)
-def parallel_attention(
-    self: Any,
-    hidden_states: Activation,
-    attention_mask: Any = None,
-    image_rotary_emb: Any = None,
-    **kwargs: Any,
-) -> Tensor | None:
-    x, tables, head_dim = hidden_states, image_rotary_emb, self.head_dim
-    if (
-        kwargs
-        or not has_stock_processor(self)
-        or any(each.shape != (x.shape[1], head_dim) for each in tables or ())
-    ):
-        return RUN_STOCK
-    rope = flux.rope_of_tokens(tables, slice(None))
-    if rope is not None and not covers(rope, x):
-        return RUN_STOCK
-    outputs = packed_linear(self, self.to_qkv_mlp_proj, x)
-    # Tensor parallelism leaves each rank a share of every projection.
-    width = (
-        outputs.shape[-1]
-        * self.inner_dim
-        // (3 * self.inner_dim + self.mlp_hidden_dim * self.mlp_mult_factor)
-    )
-    query, key, values, rest = packed_qkv(outputs, width, [self.norm_q, self.norm_k], head_dim, rope)
-    attended = value(attend(self, query, key, values, attention_mask))
-    del query, key, values  # the MLP is where memory peaks
-    return linear_of_joined(self, self.to_out, attended, call(self.mlp_act_fn, rest))
-
-
-def _study_block(block: Any) -> Any:
+def _modulation_class(block: Any) -> Any:
     return sys.modules[SOURCE].Flux2Modulation
 
 
@@ -86,29 +41,24 @@ def _modulations(block: Any, vectors: Tensor, branches: int) -> list[Modulation]
 @patch(
     "residual + norm + modulation",
     "norm1 norm1_context attn norm2 norm2_context ff ff_context",
-    study=_study_block,
+    study=_modulation_class,
 )
 def double_block(
     self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb_mod_img: Tensor,
     temb_mod_txt: Tensor, image_rotary_emb: Any = None, joint_attention_kwargs: Any = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     shift, scale, *terms = _modulations(self, temb_mod_img, 2)
-    text_shift, text_scale, *text_terms = _modulations(self, temb_mod_txt, 2)
-    image, text = call(
-        self.attn,
-        hidden_states=norm_modulate(self.norm1, hidden_states, scale, shift),
-        encoder_hidden_states=norm_modulate(
-            self.norm1_context, encoder_hidden_states, text_scale, text_shift
-        ),
-        image_rotary_emb=image_rotary_emb,
-        **(joint_attention_kwargs or {}),
-    )
-    image = value(flux.finish_stream(self.norm2, self.ff, hidden_states, image, terms))
-    text = flux.finish_stream(self.norm2_context, self.ff_context, encoder_hidden_states, text, text_terms)
-    return flux.saturate(text), image
+    image = norm_modulate(self.norm1, hidden_states, scale, shift)
+    shift, scale, *text_terms = _modulations(self, temb_mod_txt, 2)
+    text = norm_modulate(self.norm1_context, encoder_hidden_states, scale, shift)
+    extras = {"image_rotary_emb": image_rotary_emb, **(joint_attention_kwargs or {})}
+    image, text = call(self.attn, hidden_states=image, encoder_hidden_states=text, **extras)
+    image = finish_stream(self.norm2, self.ff, hidden_states, image, terms)
+    text = finish_stream(self.norm2_context, self.ff_context, encoder_hidden_states, text, text_terms)
+    return saturate(text), value(image)
 
 
-@patch("norm + modulation, gate + residual", "norm attn", study=_study_block)
+@patch("norm + modulation, gate + residual", "norm attn", study=_modulation_class)
 def single_block(
     self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None, temb_mod: Tensor,
     image_rotary_emb: Any = None, joint_attention_kwargs: Any = None, split_hidden_states: bool = False,
@@ -119,9 +69,8 @@ def single_block(
         x, start = join(encoder_hidden_states, x), encoder_hidden_states.shape[1]
     shift, scale, gate = _modulations(self, temb_mod, 1)
     extras = {"image_rotary_emb": image_rotary_emb, **(joint_attention_kwargs or {})}
-    x = flux.saturate(
-        add(x, call(self.attn, hidden_states=norm_modulate(self.norm, x, scale, shift), **extras), gate)
-    )
+    update = call(self.attn, hidden_states=norm_modulate(self.norm, x, scale, shift), **extras)
+    x = saturate(add(x, update, gate))
     return (x[:, :start], x[:, start:]) if split_hidden_states else x
 
 

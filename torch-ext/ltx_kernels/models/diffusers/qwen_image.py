@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...fused import Activation, Modulation, call, linear, norm_modulate, per_sample, qkv
+from ...fused import Activation, Modulation, call, norm_modulate, per_sample
 from ...fused.qk_norm_rope import covers, prepare_complex, rope_of_complex
-from ...fused.streams import split
 from ...patching.guards import has_hooks
 from ...patching.marks import mark_of
 from ...patching.patch import RUN_STOCK, Family, patch
-from .attention import attend, attention_patch, has_stock_processor, to_out
-from .flux import NORMS, SPECS, TEXT_NORMS, finish_stream, saturate
+from .attention import attend, attention_patch, has_stock_processor
+from .joint import NORMS, SPECS, TEXT_NORMS, finish_stream, joint_out, joint_qkv, saturate
 from .layers import FINAL_NORM, LAYERS
 
 SOURCE = "diffusers.models.transformers.transformer_qwenimage"
@@ -55,13 +54,10 @@ def attention(
         rope, text_rope = [rope_of_complex(each, head_dim) for each in image_rotary_emb]
         if not covers(rope, image) or not covers(text_rope, text):
             return RUN_STOCK
-    if mask is not None:  # the text's tokens come first
+    if mask is not None:
         mask = torch.cat([mask, mask.new_ones(image.shape[:2])], dim=1)[:, None, None]
-    own = qkv(self, SPECS[0], image, head_dim=head_dim, rope=rope)
-    added = qkv(self, SPECS[1], text, head_dim=head_dim, rope=text_rope)
-    query, key, values = [torch.cat([added.pop(0), own.pop(0)], dim=1) for _ in range(3)]
-    text, image = split(attend(self, query, key, values, mask), text.shape[1])
-    return to_out(self, image), linear(self, self.to_add_out, text)
+    query, key, values = joint_qkv(self, SPECS, image, text, head_dim, rope, text_rope)
+    return joint_out(self, attend(self, query, key, values, mask), text.shape[1])
 
 
 def _modulations(vectors: Tensor, index: Tensor | None = None) -> list[Modulation]:
@@ -83,16 +79,12 @@ def block(
     modulate_index: Any = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     shift, scale, *terms = _modulations(self.img_mod(temb), modulate_index)
-    text_shift, text_scale, *text_terms = _modulations(
-        self.txt_mod(temb.chunk(2)[0] if self.zero_cond_t else temb)
-    )
+    image = norm_modulate(self.img_norm1, hidden_states, scale, shift)
+    shift, scale, *text_terms = _modulations(self.txt_mod(temb.chunk(2)[0] if self.zero_cond_t else temb))
+    text = norm_modulate(self.txt_norm1, encoder_hidden_states, scale, shift)
+    extras = {"encoder_hidden_states_mask": encoder_hidden_states_mask, "image_rotary_emb": image_rotary_emb}
     image, text = call(
-        self.attn,
-        hidden_states=norm_modulate(self.img_norm1, hidden_states, scale, shift),
-        encoder_hidden_states=norm_modulate(self.txt_norm1, encoder_hidden_states, text_scale, text_shift),
-        encoder_hidden_states_mask=encoder_hidden_states_mask,
-        image_rotary_emb=image_rotary_emb,
-        **(joint_attention_kwargs or {}),
+        self.attn, hidden_states=image, encoder_hidden_states=text, **extras, **(joint_attention_kwargs or {})
     )
     image = saturate(finish_stream(self.img_norm2, self.img_mlp, hidden_states, image, terms))
     text = saturate(finish_stream(self.txt_norm2, self.txt_mlp, encoder_hidden_states, text, text_terms))
