@@ -38,7 +38,7 @@ def unfused(shape: Shape, *tensors: Any, fast: bool = True) -> Tensor:
 
 
 def _prepare(shape: Shape, setting: Setting) -> Callable[[], Result]:
-    device, linear_fp8 = setting.device, setting.kernels.ops.fp8.linear_fp8
+    device, linear_fp8 = setting.device, setting.kernels.ops.quantized.FP8.linear
     if setting.tiny:
         shape = Shape(8, 16, 16, shape.form)
 

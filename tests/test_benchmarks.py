@@ -55,10 +55,11 @@ def test_the_pipelines_parts_run(tmp_path):
     assert re.search(r"VAE 0.9.5 .* compiled .* eager\n.*30 steps .* eager", result.stdout)
 
 
-def test_the_fp8_error_is_measured_beside_bf16s():
-    result = run("benchmarks.fp8_error", "ltx-tiny")
-    stock, fp8 = (float(each) for each in re.findall(r"error ([\d.]+)%", result.stdout))
+def test_the_error_of_8_bits_is_measured_beside_bf16s():
+    result = run("benchmarks.precision", "ltx-tiny")
+    stock, fp8, int8, _ = (float(each) for each in re.findall(r"error ([\d.]+)%", result.stdout))
     assert 0 < stock < fp8 < 3
+    assert 0 < int8 < fp8
 
 
 def test_a_filter_that_matches_nothing():

@@ -11,4 +11,12 @@ Status forward(const Params& params, const Plan& plan, const DeviceFacts& device
   return launcher ? launcher(params, plan, device, stream) : Status{kMissingArch};
 }
 
+Status forward(const Params& params, const Int8Plan& plan, const DeviceFacts& device, Stream stream) {
+  Int8Params p{params};
+  lay_out(p, plan);
+  Int8Launcher* launcher = plan.turing ? launch_sm75_int8 : launch_sm80_int8;
+  if (plan.kernel == Kernel::kWgmma) launcher = launch_sm90_int8;
+  return launcher ? launcher(p, device, stream) : Status{kMissingArch};
+}
+
 }  // namespace ltx::attention

@@ -31,7 +31,7 @@ struct Projection {
 enum class Activation { kNone, kGelu, kGeluTanh, kSilu };
 
 // Adapters, after their down-projection: each projection gains its columns of x times its rows of the weight.
-// Both are contiguous and of the outputs' dtype. Only Kernel::kWgmma takes them.
+// Both are contiguous and of the outputs' dtype. Only kWgmma and kMma take them.
 struct Lora {
   const void* x = nullptr;       // [M, count * rank]
   const void* weight = nullptr;  // [the sum of all N, rank]
@@ -56,13 +56,18 @@ struct Params {
   Lora lora;
 };
 
-// x and the weights are e4m3, with a scale for each row; `dtype` is that of all else. `k` and the
+// x and the weights have 8 bits, and a scale for each row; `dtype` is that of all else. `k` and the
 // strides of x and the weights count pairs, so plans, tiles and tensor maps are those of the 16-bit types.
-struct Fp8Params : Params {
+struct ScaledParams : Params {
   const float* x_scales = nullptr;
   const float* weight_scales[kMaxProjections] = {};  // none for a weight that was stored in e4m3
-  bool has_e4m3_bias[kMaxProjections] = {};          // as such a weight has
-  // With these the output is e4m3 too: a single one, with no gate or residual. See fp8_scales.cuh.
+};
+
+struct Int8Params : ScaledParams {};
+
+struct Fp8Params : ScaledParams {
+  bool has_e4m3_bias[kMaxProjections] = {};  // as a stored weight has
+  // With these the output is e4m3 too: a single one, with no gate or residual. See row_scales.cuh.
   float* out_scales = nullptr;
   const float* x_norms = nullptr;       // L2, of each row
   const float* weight_norms = nullptr;  // optional
@@ -118,19 +123,19 @@ struct Plan {
   bool turing = false;  // the sm_75 build of kMma or kGemv
   int tile_m = 0;
   int shared_bytes = 0;
+  int stages = 0;            // of kMma and kWgmma
   bool cooperative = false;  // in kWgmma, or else ping-pong; see tiles.h
 };
 
 Plan make_plan(const Params& params, const DeviceFacts& device);
+Plan make_plan(const Int8Params& params, const DeviceFacts& device);
 Plan make_plan(const Fp8Params& params, const DeviceFacts& device);
 
 // Whether every row of the outputs is aligned to 16 bytes.
 bool has_aligned_outputs(const Params& params);
 
 Status linear(const DecodeParams& params, const Plan& plan, const DeviceFacts& device, Stream stream);
-
-// Needs a plan for kWgmma. It is weak: a build without sm_90 leaves it out.
-__attribute__((weak)) Status linear_fp8(const Fp8Params& params, const Plan& plan, const DeviceFacts& device,
-                                        Stream stream);
+Status linear(const Int8Params& params, const Plan& plan, const DeviceFacts& device, Stream stream);
+Status linear(const Fp8Params& params, const Plan& plan, const DeviceFacts& device, Stream stream);
 
 }  // namespace ltx::gemm

@@ -42,17 +42,31 @@ Plan plan_tcgen05(const Params& p, const DeviceFacts& device) {
   return best;
 }
 
-template <bool kFp8>
-Plan plan_tiles(const Params& p, const DeviceFacts& device) {
+Plan plan_mma(const Params& p, const DeviceFacts& device) {
+  constexpr int kPerTile = 32;  // the weights' loads, counted in rows
+  Plan best;
+  int64_t least = std::numeric_limits<int64_t>::max();
+  for_each_mma_tiles([&](auto tiles) {
+    using Tiles = decltype(tiles);
+    const int64_t units = int64_t{ceil_div(p.m, Tiles::kTileM)} * n_tiles(p);
+    const int64_t cost = ceil_div(units, device.multiprocessors) * (Tiles::kTileM + kPerTile);
+    if (cost >= least || Tiles::kSharedBytes > max_shared_bytes(device)) return;
+    least = cost;
+    best = {Kernel::kMma, device.arch < 80, Tiles::kTileM, Tiles::kSharedBytes, Tiles::kStages};
+  });
+  return best;
+}
+
+template <class P>
+Plan plan_tiles(const P& p, const DeviceFacts& device) {
   if (!fits_tensor_cores(p, device)) return {Kernel::kSimt, false, SimtTiles::kTileM, 0};
-  if (!kFp8 && device.arch == 100 && has_aligned_outputs(p)) return plan_tcgen05(p, device);
-  if (device.arch != 90 || !has_aligned_outputs(p)) {
-    return {Kernel::kMma, device.arch < 80, MmaTiles::kTileM, MmaTiles::kSharedBytes};
-  }
+  if (!kIsScaled<P> && !p.lora && device.arch == 100 && has_aligned_outputs(p))
+    return plan_tcgen05(p, device);
+  if (device.arch != 90 || !has_aligned_outputs(p)) return plan_mma(p, device);
 
   Plan best;
   int64_t least = std::numeric_limits<int64_t>::max();
-  for_each_wgmma_tiles<kFp8>([&](auto tiles) {
+  for_each_wgmma_tiles<P>([&](auto tiles) {
     using Tiles = decltype(tiles);
     const int64_t units =
         int64_t{ceil_div(p.m, kConsumersPerStage<Tiles> * Tiles::kTileM)} * ceil_div(n_tiles(p), kUnitTiles);
@@ -60,7 +74,9 @@ Plan plan_tiles(const Params& p, const DeviceFacts& device) {
     const int64_t cost = waves * unit_cost<Tiles>(p);
     if (cost >= least || (Tiles::kTileM == kSingleWaveTileM && waves > 1)) return;
     least = cost;
-    best = {Kernel::kWgmma, false, Tiles::kTileM, wgmma_shared_bytes<Tiles, kFp8>(), Tiles::kCooperative};
+    best = {Kernel::kWgmma, false,
+            Tiles::kTileM,  wgmma_shared_bytes<Tiles, kIsScaled<P>>(),
+            Tiles::kStages, Tiles::kCooperative};
   });
   return best;
 }
@@ -74,12 +90,16 @@ bool has_aligned_outputs(const Params& p) {
 }
 
 Plan make_plan(const Params& p, const DeviceFacts& device) {
-  if (p.m > kMaxGemvM || p.lora || !fits_tensor_cores(p, device)) return plan_tiles<false>(p, device);
+  if (p.m > kMaxGemvM || p.lora || !fits_tensor_cores(p, device)) return plan_tiles(p, device);
   return {Kernel::kGemv, device.arch < 80, round_up(p.m, 8), 0};
 }
 
 Plan make_plan(const Fp8Params& p, const DeviceFacts& device) {
-  return plan_tiles<true>(p, device);
+  return plan_tiles(p, device);
+}
+
+Plan make_plan(const Int8Params& p, const DeviceFacts& device) {
+  return plan_tiles(p, device);
 }
 
 }  // namespace ltx::gemm

@@ -1,3 +1,4 @@
+#include "gemm/launchers.h"
 #include "gemm/wgmma_kernel.cuh"
 
 namespace ltx::gemm {
@@ -65,8 +66,7 @@ Status launch_bounds(const Fp8Params& p, Stream stream) {
 
 }  // namespace
 
-Status linear_fp8(const Fp8Params& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
-  if (plan.kernel != Kernel::kWgmma) return {"FP8 needs a Hopper GPU"};
+Status launch_sm90_fp8(const Fp8Params& p, const Plan& plan, const DeviceFacts& device, Stream stream) {
   if (has_fp8_output(p)) {
     const Status status = dispatch_half_dtype(
         p.dtype, [&](auto element) { return launch_bounds<decltype(element)>(p, stream); });

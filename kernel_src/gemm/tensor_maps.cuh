@@ -20,7 +20,6 @@ struct Boxes {
   int x, weights, outputs;
 };
 
-// P is Params or Fp8Params.
 template <class P>
 Status make_maps(TensorMaps* maps, const P& p, Boxes boxes) {
   Status status;

@@ -1,6 +1,8 @@
 // The kernels' tile sizes, for the plan and the kernels alike.
 #pragma once
 
+#include <type_traits>
+
 #include "gemm/api.h"
 #include "host/integer.h"
 
@@ -18,6 +20,11 @@ constexpr int output_tile_n(const Params& p) {
 constexpr int outputs_of(const Params& p) {
   return p.glu ? 1 : p.count;
 }
+
+template <class P>
+constexpr bool kIsScaled = std::is_base_of_v<ScaledParams, P>;
+template <class P>
+constexpr bool kIsInt8 = std::is_same_v<P, Int8Params>;
 
 constexpr bool has_fp8_output(const Params&) {
   return false;
@@ -61,20 +68,22 @@ using CooperativeTiles = WgmmaTiles<kTileM, true>;
 template <class Tiles>
 constexpr int kConsumersPerStage = Tiles::kCooperative ? 2 : 1;
 
-// Calls `body` with each WgmmaTiles that is compiled.
-template <bool kFp8, class Body>
+// Calls `body` with each WgmmaTiles that is compiled for the params P.
+template <class P, class Body>
 constexpr void for_each_wgmma_tiles(Body body) {
-  body(PingPongTiles<kSingleWaveTileM>{}), body(PingPongTiles<128>{}), body(PingPongTiles<168>{}),
+  constexpr int kNarrow = kIsInt8<P> ? 160 : 168;  // INT8's wgmma takes multiples of 16
+  body(PingPongTiles<kSingleWaveTileM>{}), body(PingPongTiles<128>{}), body(PingPongTiles<kNarrow>{}),
       body(PingPongTiles<176>{}), body(PingPongTiles<192>{});
-  body(CooperativeTiles<168>{}), body(CooperativeTiles<176>{}), body(CooperativeTiles<192>{});
-  if constexpr (!kFp8) body(CooperativeTiles<208>{});  // it leaves no shared memory for scales
+  body(CooperativeTiles<kNarrow>{}), body(CooperativeTiles<176>{}), body(CooperativeTiles<192>{});
+  if constexpr (!kIsScaled<P>) body(CooperativeTiles<208>{});  // it leaves no shared memory for scales
 }
 
-template <class Tiles, bool kFp8 = false>
+template <class Tiles, bool kScaled = false>
 constexpr int wgmma_shared_bytes() {
   constexpr int kBarrierBytes = 128;
   return 2 * kTileK * (kConsumersPerStage<Tiles> * kTileN + Tiles::kTileM) * Tiles::kStages +
-         2 * kTileN * Tiles::kTileM + kBarrierBytes + (kFp8 ? (kConsumerWarps + 1) * 4 * Tiles::kTileM : 0);
+         2 * kTileN * Tiles::kTileM + kBarrierBytes +
+         (kScaled ? (kConsumerWarps + 1) * 4 * Tiles::kTileM : 0);
 }
 
 // On sm_100, a pair of blocks takes two tiles that are neighbours along N.
@@ -90,11 +99,27 @@ struct Tcgen05Tiles {
                                       2 * kTileN * kSubtileM * kEpilogueGroups * kSlots + kBarrierBytes;
 };
 
+// Each warp has 64 x 64 of the tile.
+template <int kTileM_, int kStages_>
 struct MmaTiles {
-  static constexpr int kTileM = 128;
+  static constexpr int kTileM = kTileM_, kStages = kStages_;
+  static constexpr int kWarps = 2 * kTileM / 64;
+  // Of a K tile's four steps, those that start loads. A second stage alone is needed soon.
+  static constexpr int kLoadSteps = kStages == 2 ? 2 : 4;
   static constexpr int kGroupTiles = 8;
-  static constexpr int kSharedBytes = 2 * 2 * kTileK * (kTileN + kTileM);  // two stages: Turing's 64 KB
+  static constexpr int kSharedBytes = kStages * 2 * kTileK * (kTileN + kTileM);
 };
+
+// It fills Turing's 64 KB. Loads pass through registers there, which hold one step's.
+struct TuringMmaTiles : MmaTiles<128, 2> {
+  static constexpr int kLoadSteps = 4;
+};
+
+// For sm_80 and later. Of two that cost the same, the plan takes the first that fits.
+template <class Body>
+constexpr void for_each_mma_tiles(Body body) {
+  body(MmaTiles<256, 3>{}), body(MmaTiles<256, 2>{}), body(MmaTiles<128, 2>{});
+}
 
 // A block has 16 rows of weights, and splits K over its warps.
 struct GemvTiles {

@@ -27,8 +27,28 @@ struct WgmmaAccumulator {
     ptx::fence_operand(halves[0]), ptx::fence_operand(halves[1]);
   }
 
-  __device__ __forceinline__ void fill(const Floats<4>& per_column) {
-    for_each_pair([&](float* pair, int column, int) { pair[0] = pair[1] = per_column[column]; });
+  struct Integers {
+    uint32_t halves[2][kTileM / 2] = {};
+
+    __device__ __forceinline__ void fence_operand() {
+      ptx::fence_operand(halves[0]), ptx::fence_operand(halves[1]);
+    }
+  };
+
+  // What MMAs on this type of operand add to: these values, or zeros that `convert` has to bring here.
+  template <class Operand>
+  __device__ __forceinline__ decltype(auto) start(const Floats<4>& per_column) {
+    if constexpr (std::is_same_v<Operand, int8_t>) {
+      return Integers{};
+    } else {
+      for_each_pair([&](float* pair, int column, int) { pair[0] = pair[1] = per_column[column]; });
+      return (*this);
+    }
+  }
+
+  __device__ __forceinline__ void convert(const Integers& sums) {
+#pragma unroll
+    for (int i = 0; i < kTileM; ++i) halves[i % 2][i / 2] = static_cast<int32_t>(sums.halves[i % 2][i / 2]);
   }
 
   __device__ __forceinline__ void scale(const float* per_row, const Floats<4>& per_column,

@@ -5,14 +5,14 @@
 // It swaps A and B, and computes W x^T. M then lies along wgmma's n, which takes any multiple of 8, and the
 // plan can pick a tile that fills the last wave for the M at hand.
 //
-// Adapters are further K tiles in the same pipeline. They are 16-bit ones in an FP8 GEMM too, whose
+// Adapters are further K tiles in the same pipeline. They are 16-bit ones in an 8-bit GEMM too, whose
 // accumulators are therefore scaled in between.
 #pragma once
 
 #include "device/pipeline.cuh"
 #include "device/swizzled_shared.cuh"
-#include "gemm/fp8_scales.cuh"
 #include "gemm/lora.cuh"
+#include "gemm/row_scales.cuh"
 #include "gemm/tensor_maps.cuh"
 #include "gemm/wgmma_accumulator.cuh"
 #include "ptx/cluster.cuh"
@@ -20,12 +20,13 @@
 
 namespace ltx::gemm {
 
-// P is Params or Fp8Params.
+// P is Params, Fp8Params or Int8Params.
 template <class T, class Tiles, class P>
 struct WgmmaLinear {
   using Params = P;
-  static constexpr bool kFp8 = std::is_same_v<P, Fp8Params>;
-  static constexpr int kSharedBytes = wgmma_shared_bytes<Tiles, kFp8>();
+  static constexpr bool kScaled = kIsScaled<P>, kFp8 = kScaled && !kIsInt8<P>;
+  using Operand = std::conditional_t<kFp8, E4M3, std::conditional_t<kScaled, int8_t, T>>;
+  static constexpr int kSharedBytes = wgmma_shared_bytes<Tiles, kScaled>();
   static constexpr int kTileM = Tiles::kTileM;
   static constexpr int kStages = Tiles::kStages;
   static constexpr bool kCooperative = Tiles::kCooperative, kPingPong = !kCooperative;
@@ -48,11 +49,11 @@ struct WgmmaLinear {
     typename Accumulator::Staged staged;
     Pipeline<kStages> pipeline;
     uint64_t staging_full[2], staging_done;  // the staging tile: to each consumer, and back
-    OutputScales<kTileM> output_scales;      // from here on, only FP8 allocates it
+    OutputScales<kTileM> output_scales;      // from here on, only 8 bits allocate it
     InputScales<kTileM> input_scales[kConsumerWarps];
   };
   static_assert(offsetof(Shared, output_scales) +
-                    kFp8 * (sizeof(Shared::output_scales) + sizeof(Shared::input_scales)) <=
+                    kScaled * (sizeof(Shared::output_scales) + sizeof(Shared::input_scales)) <=
                 kSharedBytes);
 
   const Params& p;
@@ -229,9 +230,9 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
     state.advance(me * others_k_tiles);
     for (uint32_t nth = me; has_tile(nth); nth += 2, state.advance(others_k_tiles)) {
       const ColumnValues own = load_column_values(tile_at(nth));
-      if constexpr (kFp8) input_scales().start_loading(p, tile_at(nth));
-      acc.fill(kFp8 ? Floats<4>{} : own.bias);
-      acc.fence_operand();
+      if constexpr (kScaled) input_scales().start_loading(p, tile_at(nth));
+      auto&& sums = acc.template start<Operand>(kScaled ? Floats<4>{} : own.bias);
+      sums.fence_operand();
       if (nth == 0) {
         shared.pipeline.consumer_wait(state);
         ptx::mbarrier_arrive(staging_done());
@@ -242,14 +243,16 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
       // An adapter's down-projection often has no more outputs than one half, and would wait for the other's
       // MMAs.
       const bool is_thin = kTileM == kSingleWaveTileM && !tile_at(nth).has_rows(p, 1);
-      const int first_k_tiles = kFp8 ? k_tiles : k_tiles + lora.k_tiles;
-      const bool hands_over = other_has_work && (!kFp8 || lora.k_tiles == 0);
-      is_thin ? mainloop<kFp8, 1>(first_k_tiles, hands_over) : mainloop<kFp8, 2>(first_k_tiles, hands_over);
-      if constexpr (kFp8) {
+      const int first_k_tiles = kScaled ? k_tiles : k_tiles + lora.k_tiles;
+      const bool hands_over = other_has_work && (!kScaled || lora.k_tiles == 0);
+      is_thin ? mainloop<Operand, 1>(sums, first_k_tiles, hands_over)
+              : mainloop<Operand, 2>(sums, first_k_tiles, hands_over);
+      if constexpr (kScaled) {
+        if constexpr (kIsInt8<P>) acc.convert(sums);
         // Always true. Only a pass that may be skipped does ptxas keep in place; otherwise it spills.
         if (p.x_scales) acc.scale(input_scales().wait(), own.scales, own.bias);
         acc.fence_operand();
-        if (lora.k_tiles > 0) mainloop<false, 2>(lora.k_tiles, other_has_work);
+        if (lora.k_tiles > 0) mainloop<T, 2>(acc, lora.k_tiles, other_has_work);
       }
       epilogue(own);
     }
@@ -276,12 +279,9 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
       const int projection = tile.projection_of(p, i / 2);
       n_idx[i] =
           min(tile.first_row_of(p, i / 2) + Accumulator::row_in_half(i), p.projections[projection].n - 1);
-      if constexpr (kFp8) {
-        own.bias[i] = bias_of<T>(p, projection, n_idx[i]);
+      own.bias[i] = bias_of<T>(p, projection, n_idx[i]);
+      if constexpr (kScaled)
         own.scales[i] = p.weight_scales[projection] ? p.weight_scales[projection][n_idx[i]] : 1.0f;
-      } else {
-        own.bias[i] = bias_of<T>(p.projections[projection], n_idx[i]);
-      }
     }
     if (!p.gate) return own;
 
@@ -302,13 +302,13 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
     return shared.input_scales[4 * me + threadIdx.x / kWarpSize % 4];
   }
 
-  template <bool kInFp8, int kHalves>
-  __device__ __forceinline__ void mainloop(int count, bool hands_over) {
+  template <class E, int kHalves, class Sums>
+  __device__ __forceinline__ void mainloop(Sums& sums, int count, bool hands_over) {
     PipelineState<kStages> previous;
 #pragma unroll 1
     for (int k_tile = 0; k_tile < count; ++k_tile, previous = state, state.advance()) {
       shared.pipeline.consumer_wait(state);
-      issue<kInFp8, kHalves>(shared.stages[state.stage]);
+      issue<E, kHalves>(sums, shared.stages[state.stage]);
       if (k_tile == count - 1 && hands_over) {
         ptx::named_barrier_arrive(kTensorCoresFree + 1 - me, 2 * ptx::kWarpgroupSize);
       }
@@ -316,12 +316,12 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
       if (k_tile > 0) release(previous);
     }
     ptx::wgmma_wait<0>();
-    acc.fence_operand();
+    sums.fence_operand();
     release(previous);
   }
 
-  template <bool kInFp8, int kHalves>
-  __device__ __forceinline__ void issue(const Stage& stage) {
+  template <class E, int kHalves, class Sums>
+  __device__ __forceinline__ void issue(Sums& sums, const Stage& stage) {
     const auto weights = ptx::WgmmaDescriptor::at(stage.weights[me % kStageTiles][0].address());
     const auto x = ptx::WgmmaDescriptor::at(stage.x.address());
     ptx::wgmma_fence();
@@ -331,11 +331,7 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
       for (int half = 0; half < kHalves; ++half) {
         const int offset = stage.x.step_bytes(k);
         const ptx::WgmmaDescriptor own = weights + (half * sizeof(stage.weights[0][0]) + offset);
-        if constexpr (kInFp8) {
-          ptx::wgmma_fp8(acc.halves[half], own, x + offset, true);
-        } else {
-          ptx::wgmma<T>(acc.halves[half], own, x + offset, true);
-        }
+        ptx::wgmma<E>(sums.halves[half], own, x + offset, true);
       }
     }
     ptx::wgmma_commit();
@@ -436,7 +432,7 @@ Status launch_planned_wgmma(const P& p, const Plan& plan, const DeviceFacts& dev
   return dispatch_half_dtype(p.dtype, [&](auto element) {
     using T = decltype(element);
     Status status{"the plan's tile is not compiled"};
-    for_each_wgmma_tiles<std::is_same_v<P, Fp8Params>>([&](auto tiles) {
+    for_each_wgmma_tiles<P>([&](auto tiles) {
       if (tiles.kTileM == plan.tile_m && tiles.kCooperative == plan.cooperative)
         status = launch_wgmma<T, decltype(tiles)>(p, device, stream);
     });

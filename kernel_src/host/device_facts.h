@@ -18,6 +18,12 @@ constexpr bool has_tensor_cores(const DeviceFacts& device, Dtype dtype) {
   return (dtype == Dtype::kFloat16 && device.arch >= 75) || (dtype == Dtype::kBFloat16 && device.arch >= 80);
 }
 
+// The most that a block may have.
+constexpr int max_shared_bytes(const DeviceFacts& device) {
+  const int arch = device.arch;
+  return (arch < 80 ? 64 : arch == 80 || arch == 87 ? 163 : arch >= 90 && arch < 120 ? 227 : 99) << 10;
+}
+
 // A build for one arch before Hopper takes any newer card for that arch, and so runs there from its PTX.
 // This is that arch, or zero. Like the next, it is in the CUDA variant only.
 int arch_limit();

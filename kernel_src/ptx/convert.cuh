@@ -11,4 +11,20 @@ __device__ __forceinline__ uint16_t to_e4m3_pair(float first, float second) {
   return pair;
 }
 
+// Four signed integers as bytes, each limited to 0 to 255; the first is the lowest.
+__device__ __forceinline__ uint32_t to_saturated_bytes(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  uint32_t bytes;
+  asm("{ .reg .b32 high; cvt.pack.sat.u8.s32.b32 high, %4, %3, 0; cvt.pack.sat.u8.s32.b32 %0, %2, %1, high; }"
+      : "=r"(bytes)
+      : "r"(a), "r"(b), "r"(c), "r"(d));
+  return bytes;
+}
+
+// The bits of a * b + c. A subnormal's bits are an integer, which no compiler flag must flush to zero.
+__device__ __forceinline__ uint32_t subnormal_fma(float a, float b, float c) {
+  uint32_t bits;
+  asm("fma.rn.f32 %0, %1, %2, %3;" : "=r"(bits) : "f"(a), "f"(b), "f"(c));
+  return bits;
+}
+
 }  // namespace ltx::ptx

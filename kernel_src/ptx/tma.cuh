@@ -22,6 +22,14 @@ __device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, in
       : "memory");
 }
 
+// Of contiguous memory. Both addresses and the size are multiples of 16 bytes.
+__device__ __forceinline__ void bulk_load(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(to), "l"(from), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
 // To the same address, and the same barrier, in each block whose bit is set.
 __device__ __forceinline__ void tma_load_multicast(uint32_t to, const CUtensorMap& map, int4 at,
                                                    uint32_t barrier, uint16_t blocks) {

@@ -44,11 +44,11 @@ struct NormParams {
 
 Status norm(const NormParams& params, Stream stream);
 
-// A row is its e4m3 values times its scale, which takes the largest of them to 448.
 struct QuantizedRows {
+  EightBit format = EightBit::kE4M3;
   void* values = nullptr;
   float* scales = nullptr;
-  float* norms = nullptr;  // L2
+  float* norms = nullptr;  // L2, for e4m3 alone
 };
 
 struct QuantizeParams {
@@ -73,10 +73,15 @@ struct QuantizedNormParams : NormParams {
   QuantizedRows quantized;
 };
 
-// For what plan.h says that they take. They are weak: a build without sm_90 leaves them out.
-__attribute__((weak)) Status quantize(const QuantizeParams& params, Stream stream);
-__attribute__((weak)) Status quantize_stack(const QuantizeStackParams& params, Stream stream);
-__attribute__((weak)) Status quantized_norm(const QuantizedNormParams& params, Stream stream);
+// One format's launchers, for what plan.h says that they take.
+struct Quantizers {
+  Status (*rows)(const QuantizeParams& params, Stream stream);
+  Status (*stack)(const QuantizeStackParams& params, Stream stream);
+  Status (*norm)(const QuantizedNormParams& params, Stream stream);
+};
+
+Quantizers int8_quantizers();
+__attribute__((weak)) Quantizers fp8_quantizers();  // a build without sm_90 leaves it out
 
 enum class Activation { kGelu, kGeluTanh, kSilu };
 

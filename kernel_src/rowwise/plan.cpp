@@ -32,6 +32,11 @@ bool shares_modulation(const NormParams& p) {
          p.shift.row_strides[kInner] == 0 && p.shape.sizes[kInner] >= 8 * kGroupRows;
 }
 
+// Of a row. A rotation takes a block of columns from neighbouring threads.
+int least_threads(const QuantizedRows& out) {
+  return out.format == EightBit::kInt8 ? kRotationBlock / vector_lanes(Dtype::kFloat16) : 1;
+}
+
 NormVariant choose_variant(const NormBackwardParams& p, const Reductions& reductions) {
   if (p.gate) return p.grad ? NormVariant::kGated : NormVariant::kGateAlone;
   if (p.scale) return NormVariant::kModulated;
@@ -82,16 +87,18 @@ Plan plan_norm(const NormParams& p) {
   return plan;
 }
 
-bool can_quantize_in_norm(const NormParams& p) {
+bool can_quantize_in_norm(const QuantizedNormParams& p) {
   const bool has_form =
-      !p.centered && !p.bias && !p.gate && (!p.scale || (!p.residual && p.scale_table && p.shift_table));
-  const Path path = plan_norm(p).path;
-  return has_form && p.x.dtype != Dtype::kFloat32 && (path == Path::kResident || path == Path::kGrouped);
+      !p.bias && !p.gate && (p.scale ? !p.residual && p.scale_table && p.shift_table : !p.centered);
+  const Plan plan = plan_norm(p);
+  return has_form && p.x.dtype != Dtype::kFloat32 && plan.threads_per_row >= least_threads(p.quantized) &&
+         (plan.path == Path::kResident || plan.path == Path::kGrouped);
 }
 
 Plan plan_quantize(const QuantizeParams& p) {
   const int lanes = vector_lanes(p.x.dtype);
-  const int64_t threads = ceil_div(p.shape.width, lanes * kQuantizeVectors);
+  const int64_t threads =
+      std::max<int64_t>(ceil_div(p.shape.width, lanes * kQuantizeVectors), least_threads(p.out));
   const bool resident = p.x.dtype != Dtype::kFloat32 && p.shape.width % lanes == 0 &&
                         threads <= kMaxBlockThreads && is_vectorizable(p.x, lanes) && fits_32_bits(p.x) &&
                         fits_32_bits(p.shape.rows());

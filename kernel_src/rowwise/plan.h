@@ -46,8 +46,8 @@ bool fits_32_bits(const Operand& operand);
 
 Plan plan_norm(const NormParams& params);
 
-// An RMSNorm of resident 16-bit rows: alone, after a residual, or modulated with tables.
-bool can_quantize_in_norm(const NormParams& params);
+// Of resident 16-bit rows: an RMSNorm alone or after a residual, or either norm modulated with tables.
+bool can_quantize_in_norm(const QuantizedNormParams& params);
 
 // Resident, for aligned rows of up to kMaxQuantizedWidth 16-bit values. There is no other kernel.
 Plan plan_quantize(const QuantizeParams& params);

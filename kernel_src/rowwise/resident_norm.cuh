@@ -42,9 +42,9 @@ __device__ __forceinline__ void normalize(Floats<N> (&x)[R][V], const Share<V>& 
 
 template <class T, class Params, int R, int V, int N>
 __device__ __forceinline__ void write_result(const Params& p, const uint32_t (&rows)[R],
-                                             const Share<V>& share, const Floats<N> (&x)[R][V]) {
-  if constexpr (std::is_same_v<Params, QuantizedNormParams>) {
-    write_quantized(p.quantized, rows, share, x);
+                                             const Share<V>& share, Floats<N> (&x)[R][V]) {
+  if constexpr (std::is_base_of_v<QuantizedNormParams, Params>) {
+    write_quantized(typename Params::Value{}, p.quantized, rows, share, x);
   } else {
     write_rows<T>(p.out, rows, share, x);
   }

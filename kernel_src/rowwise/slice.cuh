@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/fp8.cuh"
+#include "device/int8.cuh"
 #include "device/reduce.cuh"
 #include "rowwise/rows.cuh"
 
@@ -48,7 +49,7 @@ struct Share {
   }
 };
 
-// The two writers take R rows of x, by the whole block. A row may be named more than once.
+// The writers take R rows of x, by the whole block. A row may be named more than once.
 
 template <class T, int R, int V, int N>
 __device__ __forceinline__ void write_rows(void* out, const uint32_t (&rows)[R], const Share<V>& share,
@@ -60,7 +61,7 @@ __device__ __forceinline__ void write_rows(void* out, const uint32_t (&rows)[R],
 }
 
 template <int R, int V>
-__device__ __forceinline__ void write_quantized(const QuantizedRows& out, const uint32_t (&rows)[R],
+__device__ __forceinline__ void write_quantized(E4M3, const QuantizedRows& out, const uint32_t (&rows)[R],
                                                 const Share<V>& share, const Floats<kFp8Lanes> (&x)[R][V]) {
   float scales[R] = {}, squares[R] = {};  // squares of the scaled values, which cannot overflow
   for_each<R>([&](int r) { for_each<V>([&](int v) { scales[r] = fmaxf(scales[r], amax(x[r][v])); }); });
@@ -82,6 +83,31 @@ __device__ __forceinline__ void write_quantized(const QuantizedRows& out, const 
   for_each<R>([&](int r) {
     out.scales[rows[r]] = scales[r];
     out.norms[rows[r]] = sqrtf(squares[r]) * scales[r];
+  });
+}
+
+template <int R, int V, int N>
+__device__ __forceinline__ void write_quantized(int8_t, const QuantizedRows& out, const uint32_t (&rows)[R],
+                                                const Share<V>& share, Floats<N> (&x)[R][V]) {
+  float scales[R] = {};
+  for_each<R>([&](int r) {
+    for_each<V>([&](int v) {
+      hadamard(x[r][v]);
+      // Past the end, a block is one vector over and over.
+      if (share.inside(v)) scales[r] = fmaxf(scales[r], fmaxf(amax(x[r][v]), nan_to_infinity(x[r][v][0])));
+    });
+  });
+  row_reduce<2, Max>(scales);
+
+  for_each<R>([&](int r) {
+    const float scale = int8_scale(scales[r] / kHadamardGain), inverse = 1.0f / (kHadamardGain * scale);
+    uint2* values = static_cast<uint2*>(out.values) + uint64_t{rows[r]} * share.vectors;
+    for_each<V>([&](int v) {
+      const float* own = x[r][v].values;
+      if (share.inside(v))
+        values[share.at[v]] = {pack_four_int8(own, inverse), pack_four_int8(own + 4, inverse)};
+    });
+    if (threadIdx.x == 0 && share.inside(0)) out.scales[rows[r]] = scale;
   });
 }
 

@@ -98,15 +98,25 @@ inline bool __any_sync(unsigned mask, bool vote) {
   return std::any_of(votes, votes + 32, [](auto& each) { return each.bytes[0] == 1; });
 }
 
+inline uint32_t __ballot_sync(unsigned mask, bool vote) {
+  const emulator::Offer* votes = emulator::exchange(mask, &vote, sizeof(vote));
+  uint32_t bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= uint32_t{votes[lane].bytes[0] == 1} << lane;
+  return bits;
+}
+
 // Templates that are parsed here but never run name these.
 bool __all_sync(unsigned mask, bool vote);
-uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector);
 
 // clang-format off
 inline float __uint_as_float(uint32_t x) { return emulator::bits_of<float>(x); }
 inline float __int_as_float(int x) { return emulator::bits_of<float>(x); }
 inline uint32_t __float_as_uint(float x) { return emulator::bits_of<uint32_t>(x); }
 inline int __float_as_int(float x) { return emulator::bits_of<int>(x); }
+inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+inline int __float2int_rn(float x) { return std::isnan(x) ? 0 : lrintf(x); }
+inline int __vimax3_s32(int a, int b, int c) { return std::max({a, b, c}); }
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fmul_ru(float a, float b) {
   const float nearest = a * b;
   return nearest < double{a} * b ? std::nextafter(nearest, INFINITY) : nearest;

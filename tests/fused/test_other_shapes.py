@@ -39,7 +39,7 @@ def test_a_complex_rope(k, device):
     ]
     patch, marks = k.models.diffusers.layers.RMS_NORM, k.patching.marks
     marks.set_mark(
-        norm, marks.PatchMark(patch, norm, *marks.vet(patch, norm), k.dispatch.rules.Precision.NATIVE)
+        norm, marks.PatchMark(patch, norm, *marks.vet(patch, norm), k.patching.precision.Precision())
     )
     result, ops = counted(
         lambda: blocks.qk_norm_rope([norm, norm], *heads, blocks.rope_of_complex(frequencies, 32))

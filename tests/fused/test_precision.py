@@ -36,7 +36,7 @@ def fp8_copy(k, model):
 
 
 def fp8_counts(ops):
-    return {name: count for name, count in ops.items() if "fp8" in name or name == "quantize"}
+    return {name: count for name, count in ops.items() if "fp8" in name}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -1,5 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
+
+from tests.gpu_checks import is_hopper, require_tensor_cores
 
 # name: (forced arch, dtype, device)
 PATHS = {
@@ -28,3 +32,25 @@ def path(request, k):
     switched_on = ("attention", "product") if arch == 100 else ()
     with k.dispatch.arch.force(arch), k.dispatch.paths.force(*switched_on):
         yield dtype, device
+
+
+# name: (forced arch, dtype, device). sm_86 has a GEMM tile of its own.
+TENSOR_CORES = {
+    **{name: PATHS[name] for name in ("cpu", "bf16", "fp16", "sm80-bf16", "sm75-fp16")},
+    "sm86-fp16": (86, torch.float16, "cuda"),
+}
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.gpu] * ("cuda" in each)) for name, each in TENSOR_CORES.items()
+    ]
+)
+def tensor_cores(request, k):
+    """As `path`, for what only the wgmma and mma.sync kernels do. The reference has Hopper's e4m3."""
+    arch, dtype, device = TENSOR_CORES[request.param]
+    require_tensor_cores(device, dtype)
+    with k.dispatch.arch.force(arch):
+        yield SimpleNamespace(
+            dtype=dtype, device=device, has_e4m3=device == "cpu" or (not arch and is_hopper())
+        )

@@ -1,4 +1,4 @@
-"""e4m3 from its definition, and each form of the FP8 GEMM with its fp64 oracle."""
+"""e4m3 from its definition, and each form of the 8-bit GEMMs with its fp64 oracle."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -65,9 +65,9 @@ def check_attention(k, q, key, v, mask, causal):
 
 
 def plain_gemm(x, weight, bias):
-    """PyTorch's own FP8 GEMM. On a GPU it has the same short accumulators as ours."""
+    """PyTorch's own. On a GPU, FP8 has the same short accumulators as ours."""
     rows = x[0].flatten(0, -2)
-    if rows.is_cuda:
+    if rows.is_cuda and rows.dtype == torch.float8_e4m3fn:
         one, features = torch.ones((), device=rows.device), len(weight[0])
         padded = pad(weight[0].view(torch.uint8), (0, 0, 0, -features % 16)).view(rows.dtype)
         sums = torch._scaled_mm(rows, padded.T, one, one, out_dtype=torch.float32, use_fast_accum=True)[
@@ -87,11 +87,12 @@ class Inputs(NamedTuple):
     layers: list  # of (weight, bias)
     extras: tuple  # a gate for each sample, its table, a residual
     lora: tuple = (None, None)
+    format: str = "FP8"
 
     @classmethod
-    def draw(cls, k, sizes, dtype, device):
+    def draw(cls, k, sizes, dtype, device, format="FP8"):
         batch, tokens, features, depth = sizes
-        quantize = k.ops.fp8.quantize
+        quantize = getattr(k.ops.quantized, format).quantize
         layers = [
             (
                 quantize(uneven((each, depth), dtype, device) / depth**0.5),
@@ -101,11 +102,14 @@ class Inputs(NamedTuple):
         ]
         shapes = ((batch, 1, features), (features,), (batch, tokens, features))
         extras = tuple(torch.randn(shape, device=device).to(dtype) for shape in shapes)
-        return cls(quantize(uneven((batch, tokens, depth), dtype, device)), layers, extras)
+        return cls(quantize(uneven((batch, tokens, depth), dtype, device)), layers, extras, format=format)
 
     @property
     def float16(self):
         return self.extras[0].dtype == torch.float16
+
+    def ops(self, k):
+        return getattr(k.ops.quantized, self.format)
 
     def operands(self, count):
         return [*self.x[:2], *(each for weight, bias in self.layers[:count] for each in (*weight[:2], bias))]
@@ -128,7 +132,7 @@ class Form(NamedTuple):
     def check(self, k, inputs):
         plain, exact = self.expected(inputs)
         poison_next_outputs(list(as_tuple(plain)))
-        result = self.call(k.ops.fp8, inputs)
+        result = self.call(k, inputs)
         if self.name != "to-fp8":
             return assert_accurate(result, plain, exact, longest_sum=inputs.x[0].shape[-1])
         # Before it is rounded to e4m3, a row meets the accuracy rule.
@@ -137,26 +141,26 @@ class Form(NamedTuple):
         return assert_rounded(*result, exact, slack)
 
 
-def to_fp8(ops, t):
+def to_fp8(k, t):
     weight, bias = t.layers[0]
-    return ops.linear_to_fp8(*t.x, *weight, bias, GELU_TANH, *t.lora, t.float16)
+    return k.ops.fp8.linear_to_fp8(*t.x, *weight, bias, GELU_TANH, *t.lora, t.float16)
 
 
 FORMS = [
     Form(
         "bias",
-        lambda ops, t: ops.linear_fp8(*t.operands(1), 0, None, None, None, *t.lora, t.float16),
+        lambda k, t: t.ops(k).linear(*t.operands(1), 0, None, None, None, *t.lora, t.float16),
         lambda f, y, *_: y[0],
     ),
     Form(
         "gated",
-        lambda ops, t: ops.linear_fp8(*t.operands(1), GELU, *t.extras, *t.lora, t.float16),
+        lambda k, t: t.ops(k).linear(*t.operands(1), GELU, *t.extras, *t.lora, t.float16),
         lambda f, y, gate, table, residual: residual + (gate + table) * f.gelu(y[0]),
     ),
-    Form("qkv", lambda ops, t: ops.linear_qkv_fp8(*t.operands(3), *t.lora, t.float16), lambda f, y, *_: y),
+    Form("qkv", lambda k, t: t.ops(k).linear_qkv(*t.operands(3), *t.lora, t.float16), lambda f, y, *_: y),
     Form(
         "swiglu",
-        lambda ops, t: ops.linear_glu_fp8(*t.operands(2), SILU, *t.lora, t.float16),
+        lambda k, t: t.ops(k).linear_glu(*t.operands(2), SILU, *t.lora, t.float16),
         lambda f, y, *_: f.silu(y[0]) * y[1],
     ),
     Form("to-fp8", to_fp8, lambda f, y, *_: f.gelu_tanh(y[0])),

@@ -34,19 +34,19 @@ def normalized(x, weight):
 @pytest.mark.parametrize("width", [16, 48, 576, 1040, 2048, 14336, 32768])
 def test_quantize(k, fp8_device, dtype, width):
     x = uneven((3, 7, width), dtype, fp8_device)
-    assert_quantized(k.ops.fp8.quantize(x), x.double())
+    assert_quantized(k.ops.quantized.FP8.quantize(x), x.double())
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_quantize_reads_any_layout(k, fp8_device, layout):
     x = random_tensor((2, 5, 80), torch.bfloat16, fp8_device, layout)
-    assert_quantized(k.ops.fp8.quantize(x), x.double())
+    assert_quantized(k.ops.quantized.FP8.quantize(x), x.double())
 
 
 def test_a_row_does_not_depend_on_its_neighbours(k, fp8_device):
     x = uneven((600, 576), torch.bfloat16, fp8_device)
-    parts = zip(*map(k.ops.fp8.quantize, x.split(255)), strict=True)
-    for whole, pieces in zip(k.ops.fp8.quantize(x), parts, strict=True):
+    parts = zip(*map(k.ops.quantized.FP8.quantize, x.split(255)), strict=True)
+    for whole, pieces in zip(k.ops.quantized.FP8.quantize(x), parts, strict=True):
         assert torch.equal(whole.float(), torch.cat([each.float() for each in pieces]))
 
 
@@ -54,7 +54,7 @@ def test_rows_of_zeros_tiny_huge_and_broken_values(k, fp8_device):
     x = torch.linspace(-1, 1, 32) * torch.tensor([0, 6e-38, 1000, 3e38, 1, 1])[:, None]
     x[4, 3], x[5, 3] = math.nan, math.inf
     x = x.to(fp8_device, torch.bfloat16)
-    values, scales, _ = k.ops.fp8.quantize(x)
+    values, scales, _ = k.ops.quantized.FP8.quantize(x)
     back = restored(values, scales)
     assert not back[0].any()
     assert values[2:4].float().abs().amax(-1).tolist() == [448, 448]
@@ -79,18 +79,22 @@ def test_norms(k, fp8_device, dtype, width, layout, per_token):
     def new(*shape):
         return random_tensor((*shape, width), dtype, fp8_device, layout)
 
-    ops, x, residual, weight = k.ops.fp8, new(2, 5), new(2, 5), new()
+    ops, x, residual, weight = k.ops.quantized.FP8, new(2, 5), new(2, 5), new()
     slack = 2**-18 if layout == "contiguous" and width <= 8192 else torch.finfo(dtype).eps
-    assert_quantized(ops.rmsnorm_fp8(x, weight, 1e-6), normalized(x, weight), slack)
+    assert_quantized(ops.rmsnorm(x, weight, 1e-6), normalized(x, weight), slack)
 
-    *rows, total = ops.add_rmsnorm_fp8(x, residual, weight, 1e-6)
+    *rows, total = ops.add_rmsnorm(x, residual, weight, 1e-6)
     assert torch.equal(total, x + residual)
     assert_quantized(rows, normalized(total, weight), slack)
 
     scale, shift = (new(2, 5 if per_token else 1) for _ in range(2))
     scale_table, shift_table = new(), new()
     exact = normalized(x, torch.ones(())) * (1 + scale.double() + scale_table) + shift.double() + shift_table
-    assert_quantized(ops.adaln_fp8(x, scale, scale_table, shift, shift_table, None, 1e-6), exact, slack)
+    assert_quantized(ops.adaln(x, scale, scale_table, shift, shift_table, None, 1e-6, False), exact, slack)
+    exact += (
+        normalized(x - x.double().mean(-1, keepdim=True), torch.ones(())) - normalized(x, torch.ones(()))
+    ) * (1 + scale.double() + scale_table)
+    assert_quantized(ops.adaln(x, scale, scale_table, shift, shift_table, None, 1e-6, True), exact, slack)
 
 
 @each_dtype
@@ -98,7 +102,9 @@ def test_a_norm_whose_many_rows_share_their_modulation(k, fp8_device, dtype):
     x, scale, shift = (random_tensor((2, rows, 1104), dtype, fp8_device) for rows in (2001, 1, 1))
     table = x[0, 0]
     exact = normalized(x, torch.ones(())) * (1 + scale.double() + table) + shift.double() + table
-    assert_quantized(k.ops.fp8.adaln_fp8(x, scale, table, shift, table, None, 1e-6), exact, 2**-18)
+    assert_quantized(
+        k.ops.quantized.FP8.adaln(x, scale, table, shift, table, None, 1e-6, False), exact, 2**-18
+    )
 
 
 # A head_dim of 24 or 256, or a single query, takes two steps on the GPU.
@@ -148,8 +154,8 @@ def test_values_under_a_mask_have_no_effect(k, fp8_device, form):
 @pytest.mark.parametrize("rows", [[5], [8, 0, 3, 1, 200, 7, 64, 9]])
 def test_a_stack_of_matrices_has_the_bits_of_each_alone(k, fp8_device, dtype, width, rows):
     matrices = [torch.randn(count, width, device=fp8_device).to(dtype) for count in rows]
-    alone = zip(*map(k.ops.fp8.quantize, matrices), strict=True)
-    for stacked, parts in zip(k.ops.fp8.quantize_stack(matrices), alone, strict=True):
+    alone = zip(*map(k.ops.quantized.FP8.quantize, matrices), strict=True)
+    for stacked, parts in zip(k.ops.quantized.FP8.quantize_stack(matrices), alone, strict=True):
         assert torch.equal(stacked.float(), torch.cat([each.float() for each in parts]))
 
 
@@ -194,8 +200,8 @@ def test_factors_without_scales_are_quantized_by_the_gemm(k, fp8_device, form):
             x=factor(inputs.x), layers=[(factor(each), bias) for each, bias in inputs.layers]
         )
 
-    ahead = form.call(k.ops.fp8, given_as(k.ops.fp8.quantize))
-    inside = form.call(k.ops.fp8, given_as(lambda rows: (rows, None, None)))
+    ahead = form.call(k, given_as(k.ops.quantized.FP8.quantize))
+    inside = form.call(k, given_as(lambda rows: (rows, None, None)))
     for first, second in zip(as_tuple(ahead), as_tuple(inside), strict=True):
         assert torch.equal(first.float(), second.float())
 
@@ -205,16 +211,17 @@ def test_an_output_that_reaches_its_bound_is_not_clamped(k, fp8_device):
     # Every token is a row of the weights, and all its values but one round upwards.
     rows = torch.full((32, 64), 272.5, device=fp8_device).fill_diagonal_(448).bfloat16() / 64
     parallel = inputs._replace(
-        x=k.ops.fp8.quantize(rows[None]), layers=[(k.ops.fp8.quantize(rows), inputs.layers[0][1])] * 3
+        x=k.ops.quantized.FP8.quantize(rows[None]),
+        layers=[(k.ops.quantized.FP8.quantize(rows), inputs.layers[0][1])] * 3,
     )
     BY_NAME["to-fp8"].check(k, parallel)
-    assert 256 < to_fp8(k.ops.fp8, parallel)[0].float().max() < 448
+    assert 256 < to_fp8(k, parallel)[0].float().max() < 448
 
 
 def test_the_bound_loses_next_to_nothing_to_underflow(k, fp8_device):
     inputs = Inputs.draw(k, (1, 16, 256, 2048), torch.bfloat16, fp8_device)
     plain, exact = BY_NAME["to-fp8"].expected(inputs)
-    values, scales = to_fp8(k.ops.fp8, inputs)
+    values, scales = to_fp8(k, inputs)
     # The same grid of values, moved down by powers of two until the row just fits.
     tight = scales * 2 ** (plain.float().abs().amax(-1) / 448 / scales).log2().ceil()
     best = restored((plain / tight[..., None]).to(values.dtype), tight)
@@ -223,19 +230,21 @@ def test_the_bound_loses_next_to_nothing_to_underflow(k, fp8_device):
 
 @each_form
 def test_no_tokens(k, fp8_device, form):
-    result = form.call(k.ops.fp8, Inputs.draw(k, (3, 0, 16, 32), torch.bfloat16, fp8_device))
+    result = form.call(k, Inputs.draw(k, (3, 0, 16, 32), torch.bfloat16, fp8_device))
     assert as_tuple(result)[0].shape == (3, 0, 16)
 
 
 def test_fakes_and_schemas(k, fp8_device):
-    ops, x = k.ops.fp8, uneven((2, 3, 32), torch.float16, fp8_device)
+    ops, x = k.ops.quantized.FP8, uneven((2, 3, 32), torch.float16, fp8_device)
     inputs, row = Inputs.draw(k, (2, 3, 16, 32), torch.float16, fp8_device), x[0, 0]
     with Calls() as calls:
-        ops.quantize(x), ops.rmsnorm_fp8(x, row, 1e-6), ops.add_rmsnorm_fp8(x, x, row, 1e-6)
-        ops.adaln_fp8(x, x, row, x, row, None, 1e-6)
-        ops.attention_fp8(*attention_inputs((2, 40, 9, 16), torch.float16, fp8_device), None, 0.25, False)
+        ops.quantize(x), ops.rmsnorm(x, row, 1e-6), ops.add_rmsnorm(x, x, row, 1e-6)
+        ops.adaln(x, x, row, x, row, None, 1e-6, False)
+        k.ops.fp8.attention_fp8(
+            *attention_inputs((2, 40, 9, 16), torch.float16, fp8_device), None, 0.25, False
+        )
         for form in FORMS:
-            form.call(ops, inputs)
+            form.call(k, inputs)
     ours = [(function, args) for function, args in calls.seen if function.namespace != "aten"]
     assert len(ours) == 5 + len(FORMS)
     for function, args in ours:
@@ -247,10 +256,10 @@ def test_fakes_and_schemas(k, fp8_device):
 )
 def test_rows_that_cannot_be_quantized(k, fp8_device, width, dtype):
     with pytest.raises(ValueError, match=r"^x must"):
-        k.ops.fp8.quantize(torch.ones(2, width, dtype=dtype, device=fp8_device))
+        k.ops.quantized.FP8.quantize(torch.ones(2, width, dtype=dtype, device=fp8_device))
 
 
 def test_there_is_no_gradient(k, fp8_device):
     x = torch.ones(2, 16, dtype=torch.bfloat16, device=fp8_device, requires_grad=True)
-    with pytest.raises(NotImplementedError, match="quantize has no gradient"):
-        k.ops.fp8.quantize(x)[1].sum().backward()
+    with pytest.raises(NotImplementedError, match="quantize_fp8 has no gradient"):
+        k.ops.quantized.FP8.quantize(x)[1].sum().backward()

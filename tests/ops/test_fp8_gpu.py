@@ -35,9 +35,9 @@ def row_ops(ops, x):
     row = x[0, 0]
     return (
         *ops.quantize(x),
-        *ops.rmsnorm_fp8(x, row, 1e-6),
-        *ops.add_rmsnorm_fp8(x, x, row, 1e-6),
-        *ops.adaln_fp8(x, x, row, x, row, None, 1e-6),
+        *ops.rmsnorm(x, row, 1e-6),
+        *ops.add_rmsnorm(x, x, row, 1e-6),
+        *ops.adaln(x, x, row, x, row, None, 1e-6, False),
     )
 
 
@@ -68,12 +68,12 @@ def test_products_replay_and_repeat(k, form):
     inputs, new_inputs = (Inputs.draw(k, (2, 1500, 1040, 400), torch.float16, "cuda") for _ in range(2))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        captured = form.call(k.ops.fp8, inputs)
+        captured = form.call(k, inputs)
     for old, new in zip(inputs.tensors(), new_inputs.tensors(), strict=True):
         old.copy_(new)
     graph.replay()
-    torch.testing.assert_close(widened(captured), widened(form.call(k.ops.fp8, new_inputs)), rtol=0, atol=0)
-    assert_repeats(lambda: widened(form.call(k.ops.fp8, inputs)), [])
+    torch.testing.assert_close(widened(captured), widened(form.call(k, new_inputs)), rtol=0, atol=0)
+    assert_repeats(lambda: widened(form.call(k, inputs)), [])
 
 
 @each_form
@@ -96,12 +96,12 @@ def test_offsets_past_2_to_the_31(k, require_memory):
     require_memory(12)
     inputs = Inputs.draw(k, (1, 16, 128, 128), torch.float16, "cuda")
     x = torch.empty(1, 2**24 + 16, 128, device="cuda", dtype=torch.float16).normal_()
-    rows = k.ops.fp8.quantize(x)
+    rows = k.ops.quantized.FP8.quantize(x)
     tail = tuple(each[:, -16:].clone() for each in rows)
     assert_quantized(tail, x[:, -16:].double())
     del x
     form = BY_NAME["to-fp8"]
-    whole = form.call(k.ops.fp8, inputs._replace(x=rows))
+    whole = form.call(k, inputs._replace(x=rows))
     last = tuple(each[:, -16:] for each in whole)
     form._replace(call=lambda *_: last).check(k, inputs._replace(x=tail))
 
@@ -116,13 +116,13 @@ if __name__ == "__main__":
     for width in (48, 2064):
         row_ops(kernels.ops.fp8, uneven((2, 3, width), torch.float16, "cuda"))
     many = uneven((2, 2001, 1104), torch.float16, "cuda")
-    kernels.ops.fp8.adaln_fp8(many, many[:, :1], many[0, 0], many[:, :1], many[0, 0], None, 1e-6)
+    kernels.ops.quantized.FP8.adaln(many, many[:, :1], many[0, 0], many[:, :1], many[0, 0], None, 1e-6, False)
     for size in (48, 128):
         kernels.ops.fp8.attention_fp8(
             *attention_inputs((2, 70, 130, size), torch.float16, "cuda"), None, 0.1, False
         )
     drawn = Inputs.draw(kernels, (2, 70, 144, 400), torch.float16, "cuda")
     for each in FORMS:
-        each.call(kernels.ops.fp8, drawn)
+        each.call(kernels, drawn)
     torch.cuda.synchronize()
     print("workload done")

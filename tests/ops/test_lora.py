@@ -60,11 +60,8 @@ def sixteen_bit_inputs(name, sizes, dtype, device):
     return new(batch, tokens, inner), layers, (new(batch, 1, n), new(n), new(batch, tokens, n)), lora, pairs
 
 
-@each_size
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", [name for name in LAYERS if name != "to-fp8"])
-def test_sixteen_bits(k, fp8_device, name, dtype, sizes):
-    x, layers, extras, lora, pairs = sixteen_bit_inputs(name, sizes, dtype, fp8_device)
+def check_sixteen_bits(k, name, dtype, sizes, device):
+    x, layers, extras, lora, pairs = sixteen_bit_inputs(name, sizes, dtype, device)
 
     def expected(functions, widen):
         outputs = [
@@ -77,6 +74,12 @@ def test_sixteen_bits(k, fp8_device, name, dtype, sizes):
     poison_next_outputs([extras[-1]])
     result = sixteen_bit_call(k, name, x, layers, extras, lora)
     assert_accurate(result, plain, expected(EXACT, torch.Tensor.double), longest_sum=sizes[3])
+
+
+@each_size
+@pytest.mark.parametrize("name", [name for name in LAYERS if name != "to-fp8"])
+def test_sixteen_bits(k, tensor_cores, name, sizes):
+    check_sixteen_bits(k, name, tensor_cores.dtype, sizes, tensor_cores.device)
 
 
 @each_size
@@ -108,7 +111,7 @@ def test_fp8(k, fp8_device, form, is_stored, sizes):
     ]
     plain = form.formula(PLAIN, plain, *inputs.extras)
     exact = form.formula(EXACT, exact, *(each.double() for each in inputs.extras))
-    result = form.call(k.ops.fp8, inputs._replace(layers=given, lora=lora))
+    result = form.call(k, inputs._replace(layers=given, lora=lora))
     if form.name != "to-fp8":
         return assert_accurate(result, plain, exact, longest_sum=sizes[3])
     largest = exact.abs().amax(-1, keepdim=True)
@@ -140,7 +143,7 @@ def test_it_replays_and_repeats(k, fp8_device, sizes):
     inputs = fp8_forms.Inputs.draw(k, sizes[:4], torch.bfloat16, fp8_device)
 
     def call(*operands):
-        in_fp8 = fp8_forms.BY_NAME["gated"].call(k.ops.fp8, inputs._replace(lora=operands))
+        in_fp8 = fp8_forms.BY_NAME["gated"].call(k, inputs._replace(lora=operands))
         return sixteen_bit_call(k, "gated", x, layers, extras, operands), in_fp8
 
     assert_replays(call, lora, [torch.randn_like(each) for each in lora])

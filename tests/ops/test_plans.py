@@ -61,6 +61,16 @@ def test_plans_fit_the_shared_memory(k, arch):
 
 
 @pytest.mark.parametrize("arch", GPUS)
+def test_int8_plans_fit_the_shared_memory(k, arch):
+    ops, card = k._ops.ops, (FP16, arch, GPUS[arch][1], True)
+    plans = [ops.attention_plan(1, 4096, 4096, 32, 8, head_dim, *card) for head_dim in (64, 128)]
+    plans += [ops.linear_plan(m, 2048, inner, *card) for m in range(1, 9000, 97) for inner in (2048, 16384)]
+    for kernel, shared_bytes, _ in plans:
+        assert kernel == (WGMMA if arch == 90 else MMA)
+        assert 0 < shared_bytes <= GPUS[arch][0] * 1024
+
+
+@pytest.mark.parametrize("arch", GPUS)
 def test_kernels_by_arch(k, arch):
     assert plan(k, arch, 4096)[0] == OWN_KERNELS.get(arch, MMA)
     assert plan(k, arch, 4096, head_dim=160)[0] == MMA

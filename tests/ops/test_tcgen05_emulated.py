@@ -16,7 +16,7 @@ BINDINGS = ("attention", "gemm", "gemm_call", "quantize", "row_layout")
 KERNELS = (
     *("attention/forward.cpp", "attention/plan.cpp", "attention/sm100.cu"),
     *("gemm/linear.cpp", "gemm/plan.cpp", "gemm/sm100.cu"),
-    *("rowwise/plan.cpp", "rowwise/norm.cu"),
+    *("attention/int8/plan.cpp", "rowwise/plan.cpp", "rowwise/norm.cu", "rowwise/quantize_int8.cu"),
 )
 # It has no other attention or GEMM, so a call that is planned to one raises.
 SM100 = Emulated(

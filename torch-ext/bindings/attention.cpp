@@ -1,7 +1,7 @@
 // Attention. A window of zero is none, and an arch other than zero runs the kernels of an older card.
 #include <algorithm>
 
-#include "attention/api.h"
+#include "attention/int8/api.h"
 #include "bindings/library.h"
 #include "bindings/quantize.h"
 
@@ -93,23 +93,39 @@ class Call {
     return out;
   }
 
+  Tensor run_in_int8(int64_t arch) {
+    const Sizes sizes = sizes_of(q_);
+    require(sizes[3] == 64 || sizes[3] == 128, "q", "must have a head_dim of 64 or 128");
+    require(dtype_of("q", q_) != Dtype::kFloat32, "q", "must be float16 or bfloat16");
+    require(p_.mask.query_stride == 0, "mask", "must be the same for all queries");
+    if (p_.seqlen_k == 0) return run(sizes, nullptr, arch);
+    const DeviceFacts facts = device_.facts(arch);
+    require(has_tensor_cores(facts, p_.dtype), "q", "must have a dtype for which this GPU has tensor cores");
+    const int64_t key_tiles = int64_t{p_.batch} * p_.kv_heads * (p_.seqlen_k / attention::kInt8BlockN + 1);
+    require(key_tiles <= INT32_MAX, "k", "has too many heads over all samples and tokens");
+    Tensor out = allocate(q_, sizes);
+    launch(out, attention::make_int8_plan(p_, facts), facts);
+    return out;
+  }
+
   TensorPair run_to_fp8() {
     const Sizes rows{q_.size(0), q_.size(1)}, sizes{q_.size(0), q_.size(1), q_.size(2) * q_.size(3)};
     const DeviceFacts facts = device_.facts(0);
     attention::Plan plan = q_.numel() > 0 ? attention::make_plan(p_, facts) : attention::Plan{};
     plan.workspace_floats = attention::fp8_workspace_floats(p_, plan);
     if (plan.workspace_floats == 0) {
-      auto [values, scales, norms] = quantize(run(sizes, nullptr, 0));
+      auto [values, scales, norms] = quantize_to(EightBit::kE4M3, run(sizes, nullptr, 0));
       return {values, scales};
     }
-    Tensor values = allocate_fp8(q_, sizes), scales = allocate(q_, rows, Dtype::kFloat32);
+    Tensor values = allocate(q_, sizes, EightBit::kE4M3), scales = allocate(q_, rows, Dtype::kFloat32);
     p_.out_scales = floats_of(scales);
     launch(values, plan, facts);
     return {values, scales};
   }
 
  private:
-  void launch(const Tensor& out, const attention::Plan& plan, const DeviceFacts& facts) {
+  template <class Plan>
+  void launch(const Tensor& out, const Plan& plan, const DeviceFacts& facts) {
     p_.out = out.mutable_data_ptr();
     if (plan.workspace_floats > 0) {
       p_.workspace = floats_of(in_use_.emplace_back(allocate(q_, {plan.workspace_floats}, Dtype::kFloat32)));
@@ -132,6 +148,11 @@ TensorPair attention(const Tensor& q, const Tensor& k, const Tensor& v, const Op
   return {call.run(sizes_of(q), return_lse ? floats_of(lse) : nullptr, arch), lse};
 }
 
+Tensor attention_int8(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
+                      const OptionalTensor& kv_lengths, double scale, bool causal, int64_t arch) {
+  return Call(q, k, v, mask, kv_lengths, scale, causal, 0).run_in_int8(arch);
+}
+
 // Returns [B, S, H * D] values in e4m3, and a scale for each token.
 TensorPair attention_fp8(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
                          double scale, bool causal) {
@@ -143,6 +164,9 @@ const Op kOps[] = {
     LTX_CUDA_OP(attention,
                 "(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths, float scale, "
                 "bool causal, SymInt window, bool return_lse, int arch) -> (Tensor, Tensor)"),
+    LTX_CUDA_OP(attention_int8,
+                "(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths, float scale, "
+                "bool causal, int arch) -> Tensor"),
     LTX_CUDA_OP(attention_fp8,
                 "(Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool causal) -> (Tensor, Tensor)"),
 };

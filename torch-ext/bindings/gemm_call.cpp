@@ -14,8 +14,8 @@ bool is_aligned(const void* data, int64_t row_bytes) {
 
 }  // namespace
 
-GemmCall::GemmCall(const Tensor& x, int64_t activation, std::optional<Dtype> fp8_output)
-    : device_("x", x), x_(x), sizes_(sizes_of(x)), fp8_(fp8_output) {
+GemmCall::GemmCall(const Tensor& x, int64_t activation, std::optional<EightBit> format, Dtype dtype)
+    : device_("x", x), x_(x), sizes_(sizes_of(x)), format_(format) {
   require(!sizes_.empty(), "x", "must have at least one dimension");
   require(activation >= 0 && activation <= static_cast<int>(gemm::Activation::kSilu), "activation",
           "is unknown");
@@ -23,10 +23,13 @@ GemmCall::GemmCall(const Tensor& x, int64_t activation, std::optional<Dtype> fp8
   for (size_t dim = 0; dim + 1 < sizes_.size(); ++dim) m *= sizes_[dim];
   require(m <= gemm::kMaxMK && sizes_.back() <= gemm::kMaxMK, "x", "must have at most ", gemm::kMaxMK,
           " rows and columns");
-  require(!fp8_ || (sizes_.back() > 0 && sizes_.back() % 16 == 0), "x", "must end in a multiple of 16");
+  if (format) {
+    require(sizes_.back() > 0 && sizes_.back() % width_multiple(*format) == 0, "x",
+            "must end in a multiple of ", width_multiple(*format));
+  }
   p_.m = m;
-  p_.k = sizes_.back() >> fp8_;
-  p_.dtype = fp8_ ? *fp8_output : dtype_of("x", x);
+  p_.k = sizes_.back() >> is_scaled_;
+  p_.dtype = is_scaled_ ? dtype : dtype_of("x", x);
   p_.activation = static_cast<gemm::Activation>(activation);
   p_.count = 0;
   p_.x = operand_of("x", x);
@@ -90,14 +93,14 @@ void GemmCall::run(int64_t arch) {
 
 gemm::Projection& GemmCall::add(const Layer& layer, std::optional<int64_t> n) {
   const auto& [weight_name, weight, bias_name, bias] = layer;
-  require(weight.dim() == 2 && weight.size(1) == p_.k << fp8_ && weight.size(0) <= gemm::kMaxMK / 4,
+  require(weight.dim() == 2 && weight.size(1) == p_.k << is_scaled_ && weight.size(0) <= gemm::kMaxMK / 4,
           weight_name, "must be [N, K], with x's K");
   if (n) require(weight.size(0) == *n, weight_name, "must have ", *n, " rows");
   gemm::Projection& projection = p_.projections[p_.count++];
   sizes_.back() = projection.n = weight.size(0);
   projection.weight = operand_of(weight_name, weight);
   if (!bias) return projection;
-  if (fp8_ && is_e4m3(*bias)) {
+  if (format_ == EightBit::kE4M3 && is_e4m3(*bias)) {
     device_.require_here(bias_name, *bias);
   } else {
     require_like_output(bias_name, *bias);
@@ -122,7 +125,7 @@ bool GemmCall::has_work() const {
 void GemmCall::require_like_output(const char* name, const Tensor& tensor) const {
   device_.require_here(name, tensor);
   require(dtype_of(name, tensor) == p_.dtype, name,
-          fp8_ ? "must have the dtype of the output" : "must have the dtype of x");
+          is_scaled_ ? "must have the dtype of the output" : "must have the dtype of x");
 }
 
 gemm::Matrix GemmCall::matrix_of(const char* name, const Tensor& tensor, const Sizes& sizes) {
@@ -141,11 +144,11 @@ gemm::Matrix GemmCall::matrix_of(const char* name, const Tensor& tensor, const S
   return {copy_of(name, tensor, sizes), width};
 }
 
-// e4m3 tensors come from our own ops, so none needs a copy.
+// 8-bit tensors come from our own ops, so none needs a copy.
 gemm::Matrix GemmCall::operand_of(const char* name, const Tensor& tensor) {
-  if (!fp8_) return matrix_of(name, tensor, sizes_of(tensor));
+  if (!is_scaled_) return matrix_of(name, tensor, sizes_of(tensor));
   device_.require_here(name, tensor);
-  require(is_e4m3(tensor), name, "must be float8_e4m3fn");
+  require(tensor.scalar_type() == scalar_type_of(*format_), name, "must have the op's 8-bit format");
   require(tensor.is_contiguous() && is_aligned(tensor.const_data_ptr(), 0), name,
           "must be contiguous and aligned to 16 bytes");
   return {tensor.const_data_ptr(), p_.k};

@@ -21,8 +21,9 @@ struct Layer {
 // Gathers a launch, and keeps alive the copies made of inputs that the kernels cannot read in place.
 class GemmCall {
  public:
-  // x and the weights are e4m3 if `fp8_output`, the dtype of all else, is given.
-  GemmCall(const Tensor& x, int64_t activation, std::optional<Dtype> fp8_output = std::nullopt);
+  // x and the weights have the format if one is given, and all else has `dtype`.
+  GemmCall(const Tensor& x, int64_t activation, std::optional<EightBit> format = std::nullopt,
+           Dtype dtype = {});
 
   // Returns the projection's output.
   Tensor project(const Layer& layer);
@@ -49,7 +50,8 @@ class GemmCall {
   gemm::Matrix operand_of(const char* name, const Tensor& tensor);
   const void* copy_of(const char* name, const Tensor& tensor, const Sizes& sizes);
 
-  const bool fp8_;
+  const std::optional<EightBit> format_;
+  const bool is_scaled_ = format_.has_value();
   std::vector<Tensor> copies_;
 };
 

@@ -38,7 +38,14 @@ class Op {
 #define LTX_HOST_OP(name, signature) Op(#name, signature, "CompositeExplicitAutograd", TORCH_BOX(&name))
 
 #if defined(CUDA_KERNEL)
-#define LTX_CUDA_OP(name, signature) Op(#name, signature, "CUDA", TORCH_BOX(&name))
+#define LTX_CUDA_KERNEL(function) TORCH_BOX(&function)
 #else
-#define LTX_CUDA_OP(name, signature) Op(#name, signature, "CUDA", nullptr)
+#define LTX_CUDA_KERNEL(function) nullptr
 #endif
+
+#define LTX_CUDA_OP(name, signature) Op(#name, signature, "CUDA", LTX_CUDA_KERNEL(name))
+
+// Two ops from a template over the formats: name_fp8 and name_int8.
+#define LTX_EIGHT_BIT_OPS(name, signature)                                     \
+  Op(#name "_fp8", signature, "CUDA", LTX_CUDA_KERNEL(name<EightBit::kE4M3>)), \
+      Op(#name "_int8", signature, "CUDA", LTX_CUDA_KERNEL(name<EightBit::kInt8>))

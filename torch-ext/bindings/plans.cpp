@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "attention/api.h"
+#include "attention/int8/api.h"
 #include "bindings/library.h"
 #include "conv/api.h"
 #include "gemm/api.h"
@@ -13,6 +13,8 @@ namespace ltx::bindings {
 namespace {
 
 constexpr std::pair<const char*, int64_t> kLimits[] = {
+    {"attention.hidden_gap", attention::kHiddenGap},
+    {"attention.int8_block_n", attention::kInt8BlockN},
     {"attention.max_head_dim", attention::kMaxHeadDim},
     {"conv.channel_multiple", conv::kChannelMultiple},
     {"conv.max_channels", conv::kMaxChannels},
@@ -25,6 +27,7 @@ constexpr std::pair<const char*, int64_t> kLimits[] = {
     {"rowwise.max_piece_elements", rowwise::kMaxPieceElements},
     {"rowwise.max_quantized_width", rowwise::kMaxQuantizedWidth},
     {"rowwise.max_stacked_matrices", rowwise::kMaxStackedMatrices},
+    {"rotation_block", kRotationBlock},
     {"vector_bytes", kVectorBytes},
 };
 
@@ -46,7 +49,8 @@ int64_t arch_limit() {
 // Returns (kernel, shared bytes, splits).
 std::tuple<int64_t, int64_t, int64_t> attention_plan(int64_t batch, int64_t seqlen_q, int64_t seqlen_k,
                                                      int64_t heads, int64_t kv_heads, int64_t head_dim,
-                                                     int64_t dtype, int64_t arch, int64_t multiprocessors) {
+                                                     int64_t dtype, int64_t arch, int64_t multiprocessors,
+                                                     bool int8) {
   if (std::min({batch, seqlen_q, kv_heads, head_dim}) < 1 || heads < kv_heads) {
     throw std::invalid_argument("sizes must be positive, and heads at least kv_heads");
   }
@@ -60,22 +64,26 @@ std::tuple<int64_t, int64_t, int64_t> attention_plan(int64_t batch, int64_t seql
   p.dtype = static_cast<Dtype>(dtype);
   p.q = {nullptr, seqlen_q * heads * head_dim, heads * head_dim, head_dim};
   p.k = p.v = {nullptr, seqlen_k * kv_heads * head_dim, kv_heads * head_dim, head_dim};
-  const attention::Plan plan =
-      attention::make_plan(p, {static_cast<int>(arch), static_cast<int>(multiprocessors)});
-  return {static_cast<int64_t>(plan.kernel), plan.shared_bytes, plan.splits};
+  const DeviceFacts device{static_cast<int>(arch), static_cast<int>(multiprocessors)};
+  const auto summary = [](const auto& plan) {
+    return std::tuple<int64_t, int64_t, int64_t>(static_cast<int>(plan.kernel), plan.shared_bytes,
+                                                 plan.splits);
+  };
+  return int8 ? summary(attention::make_int8_plan(p, device)) : summary(attention::make_plan(p, device));
 }
 
 // Returns (kernel, shared bytes, the M of a work unit).
 std::tuple<int64_t, int64_t, int64_t> linear_plan(int64_t m, int64_t n, int64_t k, int64_t dtype,
-                                                  int64_t arch, int64_t multiprocessors) {
+                                                  int64_t arch, int64_t multiprocessors, bool int8) {
   if (multiprocessors < 2) throw std::invalid_argument("multiprocessors must be at least two");
-  gemm::Params p;
+  gemm::Int8Params p;
   p.m = m;
-  p.k = k;
+  p.k = k >> int8;
   p.dtype = static_cast<Dtype>(dtype);
-  p.x.stride = p.projections[0].weight.stride = k;
+  p.x.stride = p.projections[0].weight.stride = p.k;
   p.projections[0].n = n;
-  const gemm::Plan plan = gemm::make_plan(p, {static_cast<int>(arch), static_cast<int>(multiprocessors)});
+  const DeviceFacts device{static_cast<int>(arch), static_cast<int>(multiprocessors)};
+  const gemm::Plan plan = int8 ? gemm::make_plan(p, device) : gemm::make_plan(gemm::Params{p}, device);
   return {static_cast<int64_t>(plan.kernel), plan.shared_bytes, (plan.cooperative ? 2 : 1) * plan.tile_m};
 }
 
@@ -101,9 +109,10 @@ const Op kOps[] = {
     LTX_HOST_OP(arch_limit, "() -> int"),
     LTX_HOST_OP(attention_plan,
                 "(int batch, int seqlen_q, int seqlen_k, int heads, int kv_heads, int head_dim, int dtype, "
-                "int arch, int multiprocessors) -> (int, int, int)"),
+                "int arch, int multiprocessors, bool int8=False) -> (int, int, int)"),
     LTX_HOST_OP(linear_plan,
-                "(int m, int n, int k, int dtype, int arch, int multiprocessors) -> (int, int, int)"),
+                "(int m, int n, int k, int dtype, int arch, int multiprocessors, bool int8=False) "
+                "-> (int, int, int)"),
     LTX_HOST_OP(qr_plan,
                 "(int batch, int rows, int columns, int q_columns, int arch, int multiprocessors) "
                 "-> (int, int, int, int)"),

@@ -4,10 +4,10 @@
 
 namespace ltx::bindings {
 
-// e4m3 values, then each row's scale and L2 norm.
+// The values, then each row's scale and its L2 norm. INT8 has an empty tensor for those.
 using QuantizedRows = std::tuple<Tensor, Tensor, Tensor>;
 
 // Attention and the GEMMs call it too.
-QuantizedRows quantize(const Tensor& x);
+QuantizedRows quantize_to(EightBit format, const Tensor& x);
 
 }  // namespace ltx::bindings

@@ -82,10 +82,10 @@ Tensor allocate(const Tensor& like, const Sizes& sizes, std::optional<Dtype> dty
   return Tensor(handle);
 }
 
-Tensor allocate_fp8(const Tensor& like, Sizes sizes) {
+Tensor allocate(const Tensor& like, Sizes sizes, EightBit format) {
   sizes.back() /= 2;
   StableIValue stack[] = {torch::stable::detail::from(allocate(like, sizes, Dtype::kFloat16)),
-                          torch::stable::detail::from(torch::headeronly::ScalarType::Float8_e4m3fn)};
+                          torch::stable::detail::from(scalar_type_of(format))};
   TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::view", "dtype", stack, TORCH_ABI_VERSION));
   return torch::stable::detail::to<Tensor>(stack[0]);
 }

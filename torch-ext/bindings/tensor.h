@@ -63,8 +63,13 @@ inline float* floats_of(const Tensor& tensor) {
   return static_cast<float*>(tensor.mutable_data_ptr());
 }
 
-// Of e4m3 values. The last size is even.
-Tensor allocate_fp8(const Tensor& like, Sizes sizes);
+constexpr torch::headeronly::ScalarType scalar_type_of(EightBit format) {
+  using torch::headeronly::ScalarType;
+  return format == EightBit::kInt8 ? ScalarType::Char : ScalarType::Float8_e4m3fn;
+}
+
+// The last size is even.
+Tensor allocate(const Tensor& like, Sizes sizes, EightBit format);
 
 // `tensor` broadcast to `sizes`, in new memory.
 Tensor contiguous_copy(const char* argument, const Tensor& tensor, const Sizes& sizes);

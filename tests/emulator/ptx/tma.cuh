@@ -38,6 +38,16 @@ inline void tma_load(uint32_t to, const CUtensorMap& map, int4 at, uint32_t barr
   start_box(to, map, at, barrier);
 }
 
+inline void bulk_load(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
+  emulator::require((reinterpret_cast<uintptr_t>(from) | bytes) % 16 == 0, "a misaligned bulk copy");
+  emulator::shared_pointer(to + bytes - 16, 16);
+  void* start = memset(emulator::shared_pointer(to, 16), 0xff, bytes);
+  emulator::in_background([=] {
+    memcpy(start, from, bytes);
+    Barrier::at(barrier).count(0, -bytes);
+  });
+}
+
 inline void tma_store(const CUtensorMap& opaque, int4 at, uint32_t from) {
   emulator::in_background([=, map = emulator::bits_of<emulator::TensorMap>(opaque)] {
     for_each_value(map, at, from, [](uint16_t& shared, uint16_t* global) {

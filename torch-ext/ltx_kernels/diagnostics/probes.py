@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..dispatch.paths import HOPPER
-from ..ops import activations, conv, decode, fp8, gemm, norms, rope
+from ..ops import activations, conv, decode, gemm, norms, rope
 from ..ops.activations import SILU
 from ..ops.attention import attention
 from ..ops.gemm import linear
 from ..ops.qr import qr
-from . import blackwell, gradients, stock
+from . import blackwell, eight_bits, gradients, stock
 from .stock import EPS
 from .trial import Draw, Probe
 
@@ -69,12 +68,7 @@ def _matrices(new: Draw, *shape: int) -> tuple[Tensor]:
     return (a,)
 
 
-def _restored(rows: tuple[Tensor, ...]) -> Tensor:
-    return rows[0].float() * rows[1][..., None]
-
-
 _QR: dict[str, Any] = {"ours": qr, "stock": torch.linalg.qr, "dtypes": (torch.float32,)}
-_FP8: dict[str, Any] = {"path": "fp8", "dtypes": (torch.bfloat16,), "only_on": HOPPER}
 
 PROBES = (
     Probe(
@@ -191,31 +185,5 @@ PROBES = (
     Probe("qr", "32 of 128 x 96", lambda new: _matrices(new, 32, 128, 96), **_QR),
     Probe("qr", "8 of 640 x 256", lambda new: _matrices(new, 8, 640, 256), **_QR),
     Probe("qr", "8 of 4,200 x 64", lambda new: _matrices(new, 8, 4200, 64), **_QR),
-    Probe(
-        name="RMSNorm to e4m3",
-        inputs=lambda new: (new(4096, 4096), new(4096)),
-        ours=lambda x, weight: fp8.rmsnorm_fp8(x, weight, EPS),
-        stock=lambda x, weight: stock.quantize(stock.rmsnorm(x, weight)),
-        judged=_restored,
-        **_FP8,
-    ),
-    Probe(
-        name="attention to e4m3",
-        inputs=lambda new: new(3, *VIDEO, 32, 64).unbind(),
-        ours=lambda q, k, v: fp8.attention_fp8(q, k, v, None, q.shape[-1] ** -0.5, False),
-        stock=stock.attention_fp8,
-        judged=_restored,
-        **_FP8,
-    ),
-    Probe(
-        name="GEMM",
-        inputs=lambda new: (
-            *stock.quantize(new(5376, 2048)),
-            *stock.quantize(new.weight(8192, 2048)),
-            new(8192),
-        ),
-        ours=lambda *operands: fp8.linear_fp8(*operands, 0, *(None,) * 5, False),
-        stock=stock.linear_fp8,
-        **_FP8,
-    ),
+    *eight_bits.PROBES,
 )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..ops.fp8 import E4M3, LARGEST
+from ..ops.quantized import E4M3, LARGEST
 
 EPS = 1e-6
 
@@ -64,7 +64,7 @@ def group_norm(x: Tensor, offset: Tensor, weight: Tensor, bias: Tensor) -> Tenso
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """The oracle's rows, in fp32, are not rounded."""
-    scales = x.abs().amax(-1).float() / LARGEST
+    scales = x.abs().amax(-1).float() / LARGEST[E4M3]
     return (x / scales[..., None]).to(x.dtype if x.dtype == torch.float32 else E4M3), scales
 
 

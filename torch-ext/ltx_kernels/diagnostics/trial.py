@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -42,6 +43,7 @@ class Probe(NamedTuple):
     judged: Callable[[Any], Any] = lambda result: result  # what is compared of a result; not timed
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)  # all are checked, the first is timed
     only_on: int | None = None  # a compute capability's major number
+    tolerance: float = 0.0  # the relative error that 8 bits may add to that of a peer in 16
 
 
 class Wrong(Exception):
@@ -89,7 +91,8 @@ class _Case:
         ulp, noise = eps * 2.0 ** (math.frexp(top)[1] - 1), 8 * torch.finfo(torch.float32).eps
         # The first limit finds one bad value; the second, a small error in many.
         limits = 2 * theirs.largest + ulp + noise * top, 2 * theirs.relative + eps / 2 + noise
-        for kind, error, limit in zip(_Errors._fields, ours, limits):
+        lossy = 2 * self._probe.tolerance * top, self._probe.tolerance
+        for kind, error, limit in zip(_Errors._fields, ours, map(operator.add, limits, lossy)):
             if not error <= limit:
                 raise Wrong(f"{kind} error {error:.2g} in {self._dtype}, where {limit:.2g} is allowed")
         return ours.relative, theirs.relative

@@ -5,6 +5,9 @@ from torch import Tensor
 from .._ops import ops
 
 VECTOR_BYTES: int = ops.limit("vector_bytes")
+ROTATION_BLOCK: int = ops.limit("rotation_block")
+HIDDEN_GAP: int = ops.limit("attention.hidden_gap")
+INT8_BLOCK_N: int = ops.limit("attention.int8_block_n")
 MAX_HEAD_DIM: int = ops.limit("attention.max_head_dim")
 MAX_GEMV_M: int = ops.limit("gemm.max_gemv_m")
 MAX_DECODE_K: int = ops.limit("decode.max_k")

@@ -16,7 +16,7 @@ EVERY_CARD = (7, 8, HOPPER, BLACKWELL, 11, 12)
 
 # The compute capabilities, by major number, that take each path by default. Memory-bound kernels of one
 # source need no tuning for a card. QR gains so much on Hopper, with every arch's kernels, that no card is
-# likely to lose.
+# likely to lose. INT8 runs only if it is asked for, but its mma.sync is slow where tcgen05 is the fast way.
 PROVEN_ON: dict[str, tuple[int, ...]] = {
     "attention": (HOPPER,),
     "product": (HOPPER,),
@@ -24,6 +24,7 @@ PROVEN_ON: dict[str, tuple[int, ...]] = {
     "group_norm": EVERY_CARD,
     "backward": EVERY_CARD,
     "qr": EVERY_CARD,
+    "int8": (7, 8, HOPPER, 11, 12),
 }
 
 _MAJOR_LIMIT: int = ops.arch_limit() // 10

@@ -6,7 +6,6 @@ The CPU takes our references wherever it can, so that the code around them runs 
 from __future__ import annotations
 
 import contextlib
-import enum
 import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -18,20 +17,13 @@ from . import arch, paths
 from .arch import GEMM
 from .limits import MAX_GEMV_M
 
-
-class Precision(enum.Enum):
-    """Of a model's large GEMMs."""
-
-    NATIVE = "16 bits"
-    FP8 = "FP8"
-
-
 TUNED_HEAD_DIMS = (64, 128)
 # With fewer, a GEMM has too few tiles for a kernel with no split-K.
 MIN_GEMM_M, MIN_GEMM_OUTPUTS = 1024, 1024 * 2048
 # Several layers in one launch save launches, which is what counts at these sizes. So does an epilogue,
 # while K is too short for the GEMM to take longer than a launch.
 MIN_JOINT_M, MIN_JOINT_OUTPUTS, MAX_SHORT_K = 128, 128 * 512, 5120
+MIN_INT8_QUERIES, MIN_INT8_KEYS = 2048, 4096  # with fewer, quantising costs what 8 bits save
 MIN_CPU_M = 32  # the reference widens the weights on every call
 MAX_REPLAYED_WORK = 12_000 * 2048**2  # M times the width squared: about 2 ms a block
 
@@ -57,7 +49,7 @@ def takes_our_attention(query: Tensor) -> bool:
 
 
 def takes_our_gemm(
-    like: Tensor, m: int, n: int, saves_launches: bool = False, only_adds: bool = False
+    like: Tensor, m: int, n: int, saves_launches: bool = False, only_adds: bool = False, path: str = GEMM
 ) -> bool:
     """For one launch with n outputs in all, on an input with the dtype and device of `like`.
 
@@ -73,36 +65,40 @@ def takes_our_gemm(
     is_faster = m >= least_m and m * n >= least_outputs and not only_adds
     if not is_faster and (torch.compiler.is_compiling() or not _IS_SHORT_STEP.get()):
         return False
-    return paths.takes(GEMM, like.device) and has_tensor_cores(like)
+    return paths.takes(path, like.device) and has_tensor_cores(like)
 
 
 def takes_our_lora(like: Tensor, m: int) -> bool:
-    """Whether our GEMM, where it is taken, has a form with adapters. The GEMV kernel has none."""
+    """Whether our 16-bit GEMM, where it is taken, has a form with adapters. GEMV and tcgen05 have none."""
     if not like.is_cuda:
         return True
     is_tiled = m > MAX_GEMV_M or (not torch.compiler.is_compiling() and _IS_SHORT_STEP.get())
-    return is_tiled and paths.major(like.device) == paths.HOPPER and not arch.forced
+    return is_tiled and paths.major(like.device) != paths.BLACKWELL and not arch.forced
 
 
-def takes_fp8(like: Tensor, m: int, n: int, layers: int = 1) -> bool:
-    """For a model that was given that precision."""
+def takes_8_bits(name: str, like: Tensor, m: int, n: int, layers: int = 1) -> bool:
+    """For a GEMM of a model that was given the format of this name."""
     if torch.is_grad_enabled() or like.dtype == torch.float32:
         return False
-    if like.is_cuda and (m < MIN_GEMM_M or paths.major(like.device) != paths.HOPPER):
+    if like.is_cuda and (m < MIN_GEMM_M or (name == "fp8" and paths.major(like.device) != paths.HOPPER)):
         return False
-    return takes_our_gemm(like, m, n, layers > 1)
+    return takes_our_gemm(like, m, n, layers > 1, path=GEMM if name == "fp8" else name)
 
 
-def waits_for_python(x: Tensor, precision: Precision, has_adapters: Callable[[], bool]) -> bool:
+def takes_int8_attention(query: Tensor, key: Tensor) -> bool:
+    """For a model that was given that precision."""
+    if torch.is_grad_enabled() or query.dtype == torch.float32:
+        return False
+    is_long = query.shape[1] >= MIN_INT8_QUERIES and key.shape[1] >= MIN_INT8_KEYS
+    return is_long and paths.takes("int8", query.device) and (query.is_cpu or has_tensor_cores(query))
+
+
+def waits_for_python(x: Tensor, in_8_bits: bool, has_adapters: Callable[[], bool]) -> bool:
     """Whether transformer blocks take less time on x than their launches take. Adapters double those."""
-    if x.numel() * x.shape[-1] > MAX_REPLAYED_WORK:
+    if x.numel() * x.shape[-1] > MAX_REPLAYED_WORK or x.dtype == torch.float32:
         return False
-    if precision is Precision.FP8:
-        return True
-    are_ours = takes_our_lora(x, MIN_GEMM_M) and all(
-        paths.takes(each, x.device) for each in (GEMM, "attention")
-    )
-    return are_ours and x.dtype != torch.float32 and has_adapters()
+    are_ours = all(paths.takes(each, x.device) for each in (GEMM, "attention"))
+    return are_ours and (in_8_bits or (takes_our_lora(x, MIN_GEMM_M) and has_adapters()))
 
 
 @contextlib.contextmanager
@@ -130,10 +126,13 @@ def takes_our_qr(a: Tensor) -> bool:
     )
 
 
-def fp8_skip_reason(gpu: torch.device) -> str | None:
+def format_skip_reason(name: str, gpu: torch.device) -> str | None:
+    """Why the 8-bit format of this name cannot run on this GPU."""
+    if name == "int8":
+        return None if paths.takes(name, gpu) else "it is off on this GPU, unless it wins in paths=selftest()"
     if paths.major(gpu) != paths.HOPPER:
-        return "it needs a Hopper GPU"
-    if "fp8" in paths.failed(gpu):
+        return "it needs a Hopper GPU (int8=True does not)"
+    if name in paths.failed(gpu):
         return "it FAILED in selftest()"
     return None if paths.takes(GEMM, gpu) else f"it needs the {GEMM} path, which selftest() switched off"
 

@@ -1,8 +1,8 @@
 """The only place that chooses between our kernels and a child's own call, and in which precision.
 
 Each block takes child modules and activations, and always gives the right answer. Most return a `Pending`, so
-that the next block can fold the work into its kernel: a norm or attention is written in FP8 if the GEMM that
-reads it takes that, and a GEMM adds the residual that `add` brings.
+that the next block can fold the work into its kernel: a norm or attention is written in 8 bits if the GEMM
+that reads it takes that, and a GEMM adds the residual that `add` brings.
 """
 
 from ..patching.pending import Activation, like, value

@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..dispatch import rules
 from ..ops import attention as ops
-from ..ops import fp8
+from ..ops import attention_int8, fp8
+from ..ops.quantized import FP8, Format
 from ..patching.guards import are_alike, is_autocast, is_stock_sdpa, needs_gradients
+from ..patching.marks import mark_of
 from ..patching.pending import Activation, value
 from .linear import joint_linear, linear
 from .qk_norm_rope import Rope, qk_norm_rope
@@ -75,10 +77,10 @@ class PendingAttention(Quantizable):
             self.like, self._operands = out.flatten(2), None
         return self.like
 
-    def quantized(self) -> Quantized | None:
-        if self._operands is None:
+    def quantized(self, format: Format) -> Quantized | None:
+        if self._operands is None or format is not FP8:
             return None
-        rows = Quantized(self.like.dtype, *fp8.attention_fp8(*self._operands, self._scale, self._causal))
+        rows = Quantized(FP8, self.like.dtype, *fp8.attention_fp8(*self._operands, self._scale, self._causal))
         self.like = self._operands = None
         return rows
 
@@ -94,19 +96,27 @@ def _is_mask_of_keys(mask: Tensor, query: Tensor) -> bool:
 
 
 def attention(
-    query: Tensor, key: Tensor, values: Tensor, mask: Tensor | None, scale: float, causal: bool, stock: Any
-) -> Activation:
+    owner: nn.Module, query: Tensor, key: Tensor, values: Tensor, mask: Tensor | None, scale: float,
+    causal: bool, stock: Any,
+) -> Activation:  # fmt: skip
     """SDPA, from `[B, S, H, D]` tensors to `[B, S, H * D]`. `stock()` is the model's own call."""
-    if (
-        ops.supports(query.shape[3])
+    in_int8 = (
+        mark_of(owner).precision.int8_attention
+        and query.shape[3] in attention_int8.HEAD_DIMS
+        and rules.takes_int8_attention(query, key)
+    )
+    if not (
+        (in_int8 or (ops.supports(query.shape[3]) and rules.takes_our_attention(query)))
         and are_alike(query, key, values)
-        and rules.takes_our_attention(query)
         and not (is_autocast(query) or needs_gradients(query, key, values, mask))
         and is_stock_sdpa()
         and (mask is None or _is_mask_of_keys(mask, query))
     ):
-        return PendingAttention((query, *align_keys(query, key, values, causal), mask), scale, causal)
-    return stock()
+        return stock()
+    operands = (query, *align_keys(query, key, values, causal), mask)
+    if in_int8:
+        return attention_int8.attention_int8(*operands, None, scale, causal).flatten(2)
+    return PendingAttention(operands, scale, causal)
 
 
 def align_keys(query: Tensor, key: Tensor, values: Tensor, causal: bool) -> tuple[Tensor, Tensor]:

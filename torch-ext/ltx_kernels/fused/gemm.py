@@ -13,16 +13,16 @@ from torch.nn import functional
 
 from ..dispatch import rules
 from ..dispatch.limits import VECTOR_BYTES
-from ..dispatch.rules import Precision
-from ..ops import fp8, gemm, weights
+from ..ops import gemm, weights
 from ..ops.activations import NO_ACTIVATION
+from ..ops.quantized import E4M3, FP8, Format
 from ..patching import linears
 from ..patching.guards import are_alike, is_autocast, is_plain_tensor, needs_gradients
 from ..patching.linears import Linear
 from ..patching.pending import Activation, like, value
 from ..patching.trust import is_trusted
-from .fp8_weights import Weight, fp8_weight
 from .quantized import Quantized, quantized
+from .quantized_weights import Weight, quantized_weight
 
 NO_EPILOGUE = (None, None, None)  # no gate, gate table or residual
 NO_LORA = (None, None)
@@ -67,29 +67,30 @@ def supports(x: Tensor, layers: Sequence[Linear]) -> bool:
 
 
 def operand(
-    precision: Precision,
+    format: Format | None,
     x: Activation,
     layers: Sequence[Linear],
     has_epilogue: bool = False,
     only_adds: bool = False,
 ) -> tuple[Any, bool]:
     """x as the GEMM over these layers takes it, a `Quantized` or a tensor, and whether that GEMM is ours."""
-    m, n = rows_of(x), 0
+    m, n, has_adapters = rows_of(x), 0, False
     for layer in layers:
         n += layer.weight.shape[0]
-        if layer.adapters is not None and not rules.takes_our_lora(like(x), m):
-            return value(x), False
-    if precision is Precision.FP8 and fp8.supports(x.shape[-1]):
-        is_faster = rules.takes_fp8(like(x), m, n, len(layers))
+        has_adapters = has_adapters or layer.adapters is not None
+    if format is not None and format.supports(x.shape[-1]):
+        is_faster = rules.takes_8_bits(format.name, like(x), m, n, len(layers))
         if is_faster and supports(like(x), layers):
-            return quantized(x), True
+            return quantized(format, x), True
     x = value(x)
+    if has_adapters and not rules.takes_our_lora(x, m):
+        return x, False
     saves_launches = len(layers) > 1 or (has_epilogue and x.shape[-1] <= rules.MAX_SHORT_K)
     return x, rules.takes_our_gemm(x, m, n, saves_launches, only_adds) and supports(x, layers)
 
 
 def _feeds_fp8(weight: Tensor) -> bool:
-    return weight.dtype == fp8.E4M3 and weight.data_ptr() % VECTOR_BYTES == 0
+    return weight.dtype == E4M3 and weight.data_ptr() % VECTOR_BYTES == 0
 
 
 def parameters_of(layers: Sequence[Linear], in_fp8: bool = False) -> Sequence[Any]:
@@ -109,17 +110,17 @@ def parameters_of(layers: Sequence[Linear], in_fp8: bool = False) -> Sequence[An
     return parameters
 
 
-def fp8_parameters(layers: Sequence[Linear]) -> list[tuple[Weight, Tensor | None]]:
-    parameters = parameters_of(layers, in_fp8=True)
+def quantized_parameters(format: Format, layers: Sequence[Linear]) -> list[tuple[Weight, Tensor | None]]:
+    parameters = parameters_of(layers, in_fp8=format is FP8)
     return [
-        (fp8_weight(layer.base, weight) if layer.compute_dtype is None else Weight(weight), bias)
+        (quantized_weight(layer.base, weight) if layer.compute_dtype is None else Weight(weight), bias)
         for layer, weight, bias in zip(layers, parameters[::2], parameters[1::2])
     ]
 
 
-def fp8_operands(x: Quantized, layers: Sequence[Linear]) -> list[Tensor | None]:
+def quantized_operands(x: Quantized, layers: Sequence[Linear]) -> list[Tensor | None]:
     operands = [x.values, x.scales]
-    for weight, bias in fp8_parameters(layers):
+    for weight, bias in quantized_parameters(x.format, layers):
         operands += [weight.values, weight.scales, bias]
     return operands
 
@@ -147,7 +148,7 @@ def lora_operands(x: Any, layers: Sequence[Linear]) -> tuple[Tensor | None, Tens
     down, up = _packed(layers, x.dtype)
     if isinstance(x, Quantized) and x.scales is not None:
         rest = (NO_ACTIVATION, *NO_EPILOGUE, *NO_LORA, x.dtype == torch.float16)
-        return fp8.linear_fp8(x.values, x.scales, down, None, None, *rest), up
+        return x.format.linear(x.values, x.scales, down, None, None, *rest), up
     rows = x.values if isinstance(x, Quantized) else x
     return gemm.linear_op(rows, down, None, NO_ACTIVATION, *NO_EPILOGUE, *NO_LORA), up
 

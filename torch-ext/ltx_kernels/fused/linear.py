@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..dispatch.rules import Precision
 from ..ops import activations, fp8, gemm
 from ..ops.activations import GELU_TANH, NO_ACTIVATION, SILU
+from ..ops.quantized import FP8, Format
 from ..patching.guards import are_alike, is_plain_tensor, needs_gradients
 from ..patching.linears import Linear
 from ..patching.marks import mark_of
@@ -22,11 +22,11 @@ from .gemm import (
     NO_EPILOGUE,
     NO_LORA,
     by_pytorch,
-    fp8_operands,
-    fp8_parameters,
     lora_operands,
     operand,
     parameters_of,
+    quantized_operands,
+    quantized_parameters,
     read,
     supports,
 )
@@ -44,8 +44,8 @@ class PendingLinear(Quantizable):
 
     like: Any
 
-    def __init__(self, precision: Precision, layer: Linear, x: Activation) -> None:
-        self._precision, self._layer, self._layers = precision, layer, (layer,)
+    def __init__(self, format: Format | None, layer: Linear, x: Activation) -> None:
+        self._format, self._layer, self._layers = format, layer, (layer,)
         self._x: Any = x
         self.activation = NO_ACTIVATION
         self.shape, self.like = (*x.shape[:-1], layer.weight.shape[0]), like(x)
@@ -59,16 +59,16 @@ class PendingLinear(Quantizable):
             self.like = self._run(*self._take_operand())
         return self.like
 
-    def quantized(self) -> Quantized | None:
-        if self._x is None or self.activation == NO_ACTIVATION:
+    def quantized(self, format: Format) -> Quantized | None:
+        if self._x is None or self.activation == NO_ACTIVATION or not format is self._format is FP8:
             return None
         x, is_ours = self._take_operand()
         if not isinstance(x, Quantized):
             self.like = self._run(x, is_ours)
             return None
-        lora, ((weight, bias),) = lora_operands(x, self._layers), fp8_parameters(self._layers)
+        lora, ((weight, bias),) = lora_operands(x, self._layers), quantized_parameters(FP8, self._layers)
         operands = (x.values, x.scales, x.norms, *weight, bias, self.activation, *lora)
-        return Quantized(x.dtype, *fp8.linear_to_fp8(*operands, x.dtype == torch.float16))
+        return Quantized(FP8, x.dtype, *fp8.linear_to_fp8(*operands, x.dtype == torch.float16))
 
     def onto(self, residual: Activation, gate: Sequence[Tensor | None], may_overwrite: Any) -> Tensor | None:
         """`residual + gate * self`, or None if the caller has to add. `gate` is its two terms."""
@@ -94,14 +94,14 @@ class PendingLinear(Quantizable):
     def _take_operand(self, adds: bool = False, only_adds: bool = False) -> tuple[Any, bool]:
         x, self._x, self.like = self._x, None, None
         has_epilogue = adds or self.activation != NO_ACTIVATION or self._layer.adapters is not None
-        return operand(self._precision, x, self._layers, has_epilogue, only_adds)
+        return operand(self._format, x, self._layers, has_epilogue, only_adds)
 
     def _run(self, x: Any, is_ours: bool, epilogue: Sequence[Tensor | None] = NO_EPILOGUE) -> Tensor:
         layer, layers = self._layer, self._layers
         if is_ours:
             rest = (self.activation, *epilogue, *lora_operands(x, layers))
             if isinstance(x, Quantized):
-                return fp8.linear_fp8(*fp8_operands(x, layers), *rest, x.dtype == torch.float16)
+                return x.format.linear(*quantized_operands(x, layers), *rest, x.dtype == torch.float16)
             return gemm.linear_op(x, *parameters_of(layers), *rest)
         # cuBLASLt's epilogue is the tanh form; the op has no gradient, and on the CPU it is the erf form.
         has_epilogue = self.activation == GELU_TANH and layer.bias is not None and layer.adapters is None
@@ -114,7 +114,7 @@ class PendingLinear(Quantizable):
 
 def linear(owner: nn.Module, layer: nn.Module, x: Activation) -> Activation:
     found = read(layer, x)
-    return layer(value(x)) if found is None else PendingLinear(mark_of(owner).precision, found, x)
+    return layer(value(x)) if found is None else PendingLinear(mark_of(owner).precision.gemm, found, x)
 
 
 def joint_linear(owner: nn.Module, layers: Sequence[nn.Module], x: Activation) -> Sequence[Tensor]:
@@ -124,12 +124,12 @@ def joint_linear(owner: nn.Module, layers: Sequence[nn.Module], x: Activation) -
         x = value(x)
         return [layer(x) for layer in layers]
     is_qkv = len(layers) == 3
-    x, is_ours = operand(mark_of(owner).precision if is_qkv else Precision.NATIVE, x, found)
+    x, is_ours = operand(mark_of(owner).precision.gemm if is_qkv else None, x, found)
     if not is_ours:
         return [by_pytorch(x, each) for each in found]
     lora = lora_operands(x, found)
     if isinstance(x, Quantized):
-        return fp8.linear_qkv_fp8(*fp8_operands(x, found), *lora, x.dtype == torch.float16)
+        return x.format.linear_qkv(*quantized_operands(x, found), *lora, x.dtype == torch.float16)
     return (gemm.linear_qkv if is_qkv else gemm.linear_kv)(x, *parameters_of(found), *lora)
 
 
@@ -143,10 +143,10 @@ def linear_of_joined(owner: nn.Module, layer: nn.Module, left: Activation, right
     if (
         found is not None
         and found.adapters is None
-        and mark_of(owner).precision is Precision.NATIVE
+        and mark_of(owner).precision.gemm is None
         and width % 8 == 0
         and are_alike(first, second)
-        and operand(Precision.NATIVE, second, [found])[1]
+        and operand(None, second, [found])[1]
         and supports(first, [found])
     ):
         weight, bias = parameters_of([found])

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..dispatch.rules import Precision
-from ..ops import activations, fp8, gemm
+from ..ops import activations, gemm
 from ..ops.activations import ACTIVATIONS, GELU, GELU_TANH, SILU
 from ..patching.guards import are_beside, is_plain_tensor, runs_stock
 from ..patching.linears import Adapter, Linear
 from ..patching.marks import mark_of
 from ..patching.pending import Activation, value
-from .gemm import by_pytorch, fp8_operands, lora_operands, operand, parameters_of, read, rows_of
+from .gemm import by_pytorch, lora_operands, operand, parameters_of, quantized_operands, read, rows_of
 from .linear import PendingLinear, activated, linear
 from .quantized import Quantized
 
@@ -46,7 +45,7 @@ def activate(function: Any, x: Activation) -> Activation:
 def _glu(x: Any, layers: list[Linear], activation: int) -> Tensor:
     rest = (activation, *lora_operands(x, layers))
     if isinstance(x, Quantized):
-        return fp8.linear_glu_fp8(*fp8_operands(x, layers), *rest, x.dtype == torch.float16)
+        return x.format.linear_glu(*quantized_operands(x, layers), *rest, x.dtype == torch.float16)
     return gemm.linear_glu(x, *parameters_of(layers), *rest)
 
 
@@ -60,7 +59,7 @@ def glu(owner: nn.Module, gate: nn.Module, up: nn.Module, function: nn.Module, x
             return function(gate(x)) * up(x)
         gates, ups = gate(x), up(x)
     else:
-        x, is_ours = operand(mark_of(owner).precision, x, [first, second])
+        x, is_ours = operand(mark_of(owner).precision.gemm, x, [first, second])
         # Two widened weights at once would be more than stock holds, unless the activations are larger still.
         if is_ours and (isinstance(x, Quantized) or first.compute_dtype is None or rows_of(x) >= x.shape[-1]):
             return _glu(x, [first, second], activation)
@@ -92,8 +91,8 @@ def _halves(layer: Linear) -> list[Linear]:
 def geglu(owner: nn.Module, layer: nn.Module, x: Activation) -> Tensor:
     """The first half of `layer(x)` times the GELU of the second."""
     found = read(layer, x)
-    if found is not None and mark_of(owner).precision is Precision.NATIVE:
-        x, is_ours = operand(Precision.NATIVE, x, [found], has_epilogue=True)
+    if found is not None and mark_of(owner).precision.gemm is None:
+        x, is_ours = operand(None, x, [found], has_epilogue=True)
         if is_ours and found.weight.shape[0] % 16 == 0:  # each half is a layer to the kernel
             return _glu(x, _halves(found), GELU)
     both = value(linear(owner, layer, x))

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops import fp8, norms
+from ..ops import norms
+from ..ops.quantized import Format
 from ..patching.guards import are_alike, are_beside, bare_mark, is_autocast, parameter
 from ..patching.marks import mark_of
 from ..patching.patch import RUN_STOCK
@@ -93,20 +94,18 @@ class PendingNorm(Quantizable):
         x.settle(total, is_private=True)
         return out
 
-    def quantized(self) -> Quantized | None:
+    def quantized(self, format: Format) -> Quantized | None:
         x, dtype, (weight, _, eps, centered) = self._x, self.like.dtype, self._norm
-        if x is None or centered:
+        if x is None or (centered if self._scale is None else self._has_update()):
             return None
         if self._scale is not None:
-            if self._has_update():
-                return None
             terms = with_tables(self.like, self._scale, self._shift)
-            return Quantized(dtype, *fp8.adaln_fp8(value(x), *terms, weight, eps))
+            return Quantized(format, dtype, *format.adaln(value(x), *terms, weight, eps, centered))
         if not self._has_update() or x.gate is not None:
-            return Quantized(dtype, *fp8.rmsnorm_fp8(value(x), weight, eps))
-        *rows, total = fp8.add_rmsnorm_fp8(x.update, x.like, weight, eps)
+            return Quantized(format, dtype, *format.rmsnorm(value(x), weight, eps))
+        *rows, total = format.add_rmsnorm(x.update, x.like, weight, eps)
         x.settle(total, is_private=True)
-        return Quantized(dtype, *rows)
+        return Quantized(format, dtype, *rows)
 
 
 def _input(x: Activation) -> Activation:

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..ops.quantized import Format
 from ..patching.pending import Activation, Pending, value
 
 
 @dataclass(eq=False)
 class Quantized:
-    """The values' dtype is the format. Without scales it is still 16 bits, and the GEMM quantises."""
+    """Without scales the values still have 16 bits, and the GEMM quantises."""
 
+    format: Format
     dtype: torch.dtype  # of the tensor that it stands for
     values: Tensor
     scales: Tensor | None = None
@@ -21,15 +23,15 @@ class Quantized:
 
 
 class Quantizable(Pending):
-    """What a kernel can write in 8 bits itself."""
+    """What a kernel may be able to write in 8 bits itself."""
 
-    def quantized(self) -> Quantized | None:
+    def quantized(self, format: Format) -> Quantized | None:
         raise NotImplementedError
 
 
-def quantized(x: Activation) -> Quantized:
-    fused = x.quantized() if isinstance(x, Quantizable) else None
+def quantized(format: Format, x: Activation) -> Quantized:
+    fused = x.quantized(format) if isinstance(x, Quantizable) else None
     if fused is not None:
         return fused
     values = value(x)
-    return Quantized(values.dtype, values)
+    return Quantized(format, values.dtype, values)

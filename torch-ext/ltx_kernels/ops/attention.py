@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..dispatch.limits import MAX_HEAD_DIM
-from . import checks
-from .registration import op
+from . import attention_int8, checks
+from .registration import is_transformed, op
 
 MAX_WINDOW = 2**62  # no tensor has more keys, and the op takes 64 bits
 SDPA = torch._C._nn.scaled_dot_product_attention
@@ -51,6 +51,18 @@ def _check_lengths(kv_lengths: Tensor, q: Tensor) -> None:
     checks.has_shape("kv_lengths", kv_lengths, q.shape[:1])
 
 
+def _check_int8(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, window: int | None, return_lse: bool
+) -> None:
+    attention_int8.check(q, mask)
+    checks.require(window is None, "window", "be None with int8=True")
+    checks.require(not return_lse, "return_lse", "be False with int8=True")
+    for name, tensor in (("q", q), ("k", k), ("v", v), ("mask", mask)):
+        wants_gradient = tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+        checks.require(not wants_gradient, name, "not require a gradient with int8=True, which has none")
+    checks.require(not is_transformed(), "int8", "be False under torch.func: it has no gradient")
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -62,6 +74,7 @@ def attention(
     kv_lengths: Tensor | None = None,
     window: int | None = None,
     return_lse: bool = False,
+    int8: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`softmax(scale * q k^T + mask) v`; k and v may have fewer heads than q.
 
@@ -69,6 +82,9 @@ def attention(
     int32 `[B]`, counts each sample's valid keys. `causal` lets the last query see the last valid key,
     and `window=w` keeps only the w keys that end at the query. A query that sees no key gets zeros.
     `return_lse` adds the fp32 `[B, H, Sq]` log-sum-exp, which is -inf for such a query.
+
+    `int8` computes in 8 bits, which is faster on thousands of keys and less accurate. It takes a head_dim of
+    64 or 128 and a mask over the keys, and has no `window`, `return_lse` or gradients.
     """
     _check_heads(q, k, v)
     if mask is not None:
@@ -81,6 +97,9 @@ def attention(
         window = min(checks.integer(window), MAX_WINDOW)
     scale = checks.number("scale", 1 / math.sqrt(q.shape[-1]) if scale is None else scale)
     causal, return_lse = checks.flag("causal", causal), checks.flag("return_lse", return_lse)
+    if checks.flag("int8", int8):
+        _check_int8(q, k, v, mask, window, return_lse)
+        return attention_int8.attention_int8(q, k, v, mask, kv_lengths, scale, causal)
     result = attention_op(q, k, v, mask, kv_lengths, scale, causal, window or 0, return_lse)
     return result if return_lse else result[0]
 

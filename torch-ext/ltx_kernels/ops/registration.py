@@ -46,8 +46,10 @@ def op(
     return lambda reference: _register(reference, fake, True, gradient, path)
 
 
-def inference_op(fake: Callable[..., Any] = like_first) -> Callable[[Callable[..., Any]], Any]:
-    return lambda reference: _register(reference, fake, False, None)
+def inference_op(
+    fake: Callable[..., Any] = like_first, *, path: str | None = None, name: str | None = None
+) -> Callable[[Callable[..., Any]], Any]:
+    return lambda reference: _register(reference, fake, False, None, path, name)
 
 
 def backward_op(fake: Callable[..., Any] = like_first) -> Callable[[Callable[..., Any]], Any]:
@@ -70,8 +72,9 @@ def _register(
     differentiable: bool,
     gradient: Callable[..., Backward | None] | None,
     path: str | None = None,
+    short_name: str | None = None,
 ) -> Callable[..., Any]:
-    short_name = reference.__name__.removesuffix("_op")
+    short_name = short_name or reference.__name__.removesuffix("_op")
     name, overload = add_op_namespace_prefix(short_name), getattr(ops, short_name).default
 
     def from_reference(*args: object) -> Any:

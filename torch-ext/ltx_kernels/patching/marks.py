@@ -11,12 +11,12 @@ from torch import nn
 from torch.utils._device import DeviceContext
 
 from ..dispatch import paths
-from ..dispatch.rules import Precision
 from ..ops.registration import is_transformed
 from .diversion import MARK, Mark, can_divert, divert, is_dispatcher
 from .hub_layers import is_hub_forward
 from .patch import RUN_STOCK, Patch
 from .pending import value
+from .precision import Precision
 from .stock_code import Skip, StockCode, defining_class, mirrored, source_of
 from .trust import look_again
 

@@ -24,6 +24,7 @@ class Patch:
     # tensors. Raises `Skip` if the module must stay as it is.
     study: Callable[[Any], Any] | None = None
     is_replayable: Callable[[Any], bool] | None = None  # whether a call runs none of the user's code
+    head_dim: Callable[[Any], int] | None = None  # of a module that calls `fused.attention`
     is_model: bool = False
 
 

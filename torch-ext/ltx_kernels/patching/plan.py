@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import warnings
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,15 +12,14 @@ from torch import nn
 
 from ..dispatch import rules
 from ..dispatch.paths import choices, describe_switches, takes
-from ..dispatch.rules import Precision
 from ..ops.norms import rmsnorm
-from . import guards, linears, marks
+from . import coverage, guards, marks
+from .coverage import Coverage
 from .patch import Family
+from .precision import Precision
 from .report import Entry, Report, describe
 from .stock_code import Skip, StockCode
 from .targets import Found, main_models
-
-TOO_WIDE = "are neither float16 nor bfloat16"
 
 
 def gpus_of(found: list[Found]) -> list[torch.device]:
@@ -51,28 +49,31 @@ def _note(gpus: list[torch.device], anything_patched: bool) -> str:
     return "On the CPU the PyTorch reference runs, with no speed-up; on a GPU the CUDA kernels will."
 
 
-def _linears(patched: list[Found]) -> Iterator[nn.Module]:
-    for each in patched:
-        for name in each.patch.linears.split() if each.patch else ():
-            with contextlib.suppress(AttributeError):  # such as the projections of a joint attention
-                yield each.module.get_submodule(name)
+class _Feature:
+    """One of the things that a precision asks for, and where it falls short."""
 
+    def __init__(
+        self,
+        argument: str,
+        name: str,
+        success: str,
+        cover: Callable[[list[Found]], Coverage],
+        gpus: list[torch.device],
+    ) -> None:
+        self.argument, self.name, self.success, self._cover = argument, name, success, cover
+        self.no_card = next(filter(None, (rules.format_skip_reason(argument, gpu) for gpu in gpus)), None)
+        self.shortfalls: list[str] = []
 
-def _obstacle(layer: nn.Module) -> str | None:
-    """Why a linear layer, as it is now, is called; or else why it cannot run in FP8."""
-    try:
-        return None if linears.read(layer).dtype in (torch.float16, torch.bfloat16) else TOO_WIDE
-    except linears.Unreadable as reason:
-        return str(reason)
-
-
-def _describe(obstacles: Mapping[Any, int], total: int) -> str:
-    return "; ".join(f"{count} of its {total} linear layers {reason}" for reason, count in obstacles.items())
+    def extent(self, model: Entry, patched: list[Found]) -> str:
+        is_any, shortfall = Coverage(False, self.no_card) if self.no_card else self._cover(patched)
+        if shortfall:
+            self.shortfalls.append(f"{shortfall}, in {describe(model)}")
+        return f"{'without' if not is_any else 'partly in' if shortfall else 'in'} {self.name}"
 
 
 class Plan:
     def __init__(
-        self, roots: Mapping[str, nn.Module], found: list[Found], gpus: list[torch.device], fp8: bool
+        self, roots: Mapping[str, nn.Module], found: list[Found], gpus: list[torch.device], asked: Precision
     ) -> None:
         self.vetted: dict[str, tuple[StockCode, Any]] = {}  # by the name of each module to patch
         self._refused: list[Entry] = []
@@ -81,36 +82,52 @@ class Plan:
         self._judge(found, gpus)
         patched = [each for each in found if each.name in self.vetted]
 
-        main = main_models(roots, found)
-        no_card = next(filter(None, map(rules.fp8_skip_reason, gpus or _tested(gpus))), None) if fp8 else None
-        # Also where nothing can run in FP8 now: adapters and hooks may go, and every call checks anew.
-        self._in_fp8 = main if fp8 and not no_card else []
+        self._main = main_models(roots, found)
+        self._features: list[_Feature] = []
+        self._precision = self._grant(asked, gpus or _tested(gpus))
         self._uncovered: list[Entry] = []
-        self._short_of_fp8: list[str] = []
         self._called: list[str] = []
         models = tuple(
             self._main_model(
-                Entry(name, type(roots[name]).__name__, ""),
-                [each for each in patched if each.root == name],
-                fp8,
-                no_card,
+                Entry(name, type(roots[name]).__name__, ""), [each for each in patched if each.root == name]
             )
-            for name in main
+            for name in self._main
         )
-        note = _note(gpus, bool(patched))
-        for gpu in _tested(gpus):
-            note += f"\nOn {gpu}, selftest() switched {describe_switches(choices()[gpu])}."
-        note += "".join(f"\nSome layers are called as they are: {reason}." for reason in self._called)
-        note += "".join(f"\nFP8 is skipped: {reason}." for reason in self._short_of_fp8)
-        if patched and self._in_fp8 and not self._short_of_fp8 and not self._uncovered:
-            note += "\nLarge GEMMs run in FP8."
+        lines = [_note(gpus, bool(patched))]
+        lines += [
+            f"On {gpu}, selftest() switched {describe_switches(choices()[gpu])}." for gpu in _tested(gpus)
+        ]
+        lines += [f"Some layers are called as they are: {reason}." for reason in self._called]
+        for feature in self._features:
+            lines += [f"{feature.name} is skipped: {reason}." for reason in feature.shortfalls]
+            if patched and not feature.shortfalls and not self._uncovered:
+                lines.append(feature.success)
         entries = tuple(each.entry(each.patch.summary) for each in patched if each.patch)
         self.report = Report(
-            "cuda" if gpus else "cpu", note, entries, (*self._refused, *self._passed_over), models=models
+            "cuda" if gpus else "cpu",
+            "\n".join(lines),
+            entries,
+            (*self._refused, *self._passed_over),
+            models=models,
         )
 
     def precision(self, root: str) -> Precision:
-        return Precision.FP8 if root in self._in_fp8 else Precision.NATIVE
+        return self._precision if root in self._main else Precision()
+
+    def _grant(self, asked: Precision, gpus: list[torch.device]) -> Precision:
+        """All that the cards have, even if no layer takes it now: hooks may go, and each call checks."""
+        format, int8_attention = asked
+        if format is not None:
+            name, cover = format.name.upper(), functools.partial(coverage.of_linears, format=format)
+            self._features.append(_Feature(format.name, name, f"Large GEMMs run in {name}.", cover, gpus))
+            format = None if self._features[-1].no_card else format
+        if int8_attention:
+            success = "Long attention runs in 8 bits."
+            self._features.append(
+                _Feature("int8", "8-bit attention", success, coverage.of_int8_attention, gpus)
+            )
+            int8_attention = not self._features[-1].no_card
+        return Precision(format, int8_attention)
 
     def _judge(self, found: list[Found], gpus: list[torch.device]) -> None:
         failure = next(filter(None, map(rules.skip_reason, _tested(gpus))), None)
@@ -129,22 +146,14 @@ class Plan:
                     # Whether an optional path is on depends on the card and the release; `strict` must not.
                     (self._passed_over if each.path else self._refused).append(each.entry(str(reason)))
 
-    def _main_model(self, model: Entry, patched: list[Found], fp8: bool, no_card: str | None) -> Entry:
+    def _main_model(self, model: Entry, patched: list[Found]) -> Entry:
         if not patched:
             self._uncovered.append(model)
             return model._replace(detail="is not covered, and runs the stock code")
-        obstacles = Counter(map(_obstacle, _linears(patched)))
-        total, clear = sum(obstacles.values()), obstacles.pop(None, 0)
-        if called := {reason: count for reason, count in obstacles.items() if reason != TOO_WIDE}:
-            self._called.append(f"{_describe(called, total)}, in {describe(model)}")
-        if not fp8:
-            return model._replace(detail="is patched")
-        runs_fp8 = not no_card and clear > 0
-        shortfall = no_card or (_describe(obstacles, total) if total else "none of its GEMMs is ours")
-        if shortfall:
-            self._short_of_fp8.append(f"{shortfall}, in {describe(model)}")
-        extent = "without FP8" if not runs_fp8 else "partly in FP8" if shortfall else "in FP8"
-        return model._replace(detail=f"is patched, {extent}")
+        if called := coverage.of_linears(patched).shortfall:
+            self._called.append(f"{called}, in {describe(model)}")
+        extents = [feature.extent(model, patched) for feature in self._features]
+        return model._replace(detail=", ".join(["is patched", *extents]))
 
     def complain(self, target: str, families: Sequence[Family], strict: bool) -> None:
         names = ", ".join(dict.fromkeys(family.name for family in families))
@@ -156,10 +165,10 @@ class Plan:
         elif strict and self._refused:
             name, kind, reason = self._refused[0]
             error = f"{name or kind} cannot be patched: {reason}"
-        elif self._short_of_fp8:
+        elif short := next((each for each in self._features if each.shortfalls), None):
             if strict:
-                raise ValueError(f"fp8 cannot be used: {self._short_of_fp8[0]}")
-            warning = f"FP8 is skipped: {self._short_of_fp8[0]}"
+                raise ValueError(f"{short.argument} cannot be used: {short.shortfalls[0]}")
+            warning = f"{short.name} is skipped: {short.shortfalls[0]}"
         else:
             return
         if strict:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..dispatch import paths, rules
-from ..fused import Activation, call, fp8_weights, value
+from ..fused import Activation, call, quantized_weights, value
 from ..fused.qk_norm_rope import PREPARED
 from ..patching import linears
 from ..patching.guards import (
@@ -37,10 +37,11 @@ def run_blocks(model: nn.Module, blocks: Any, x: Any, inputs: dict[str, Any]) ->
     """Each block is called with x as `hidden_states`, and with `inputs`."""
     if not torch.compiler.is_compiling():
         mark = mark_of(model)
+        format = mark.precision.gemm
         if not torch.is_grad_enabled() and rules.waits_for_python(
-            x, mark.precision, lambda: _has_adapters(blocks[:1])
+            x, format is not None, lambda: _has_adapters(blocks[:1])
         ):
-            return _run_short_step(mark.kept(model, GraphCache), blocks, x, inputs)
+            return _run_short_step(mark.kept(model, GraphCache), _Step(blocks, x, inputs, format))
         mark.release(model)
     for block in blocks:
         x = call(block, hidden_states=x, **inputs)
@@ -54,13 +55,10 @@ def _launch(blocks: Any, x: Any, inputs: dict[str, Any]) -> Tensor:
         return value(x)
 
 
-def _run_short_step(
-    cache: GraphCache[_Series], blocks: nn.Module, x: Tensor, inputs: dict[str, Any]
-) -> Tensor:
+def _run_short_step(cache: GraphCache[_Series], step: _Step) -> Tensor:
     """A graph is recorded once two calls in a row have had the same shapes and settings."""
-    step = _Step(blocks, x, inputs)
     if not step.can_replay():
-        return _launch(blocks, x, inputs)
+        return _launch(step.blocks, step.x, step.inputs)
     key, series = step.key(), cache.take()
     if series is None or series.key != key:
         series = _Series(key)
@@ -72,8 +70,8 @@ def _run_short_step(
 class _Step:
     """One call. Its tensors are its arguments, then the prepared form of each that has one."""
 
-    def __init__(self, blocks: nn.Module, x: Tensor, inputs: dict[str, Any]) -> None:
-        self.blocks, self.x = blocks, x
+    def __init__(self, blocks: nn.Module, x: Tensor, inputs: dict[str, Any], format: Any) -> None:
+        self.blocks, self.x, self.inputs, self.format = blocks, x, inputs, format
         arguments, self._structure = tree_flatten((x, inputs))
         self.tensors: list[Any] = [*arguments, *(getattr(each, PREPARED, None) for each in arguments)]
 
@@ -194,7 +192,7 @@ class _Series:
     key: object
     calls: int = 0
     next_attempt: int = 2
-    fp8_layers: list[int] = field(default_factory=list)  # by id, in the order of the latest plain run
+    quantized_layers: list[int] = field(default_factory=list)  # by id, in the order of the latest plain run
     recorded: _Recorded | None = None
 
     def run(self, step: _Step) -> Tensor:
@@ -211,8 +209,8 @@ class _Series:
                     return self._record(step, modules)
                 except torch.OutOfMemoryError:  # the call may still work without a graph
                     pass
-        self.fp8_layers.clear()
-        with fp8_weights.noting(self.fp8_layers):
+        self.quantized_layers.clear()
+        with quantized_weights.noting(self.quantized_layers):
             return step.launch(step.tensors)
 
     def _record(self, step: _Step, modules: list[Any]) -> Tensor:
@@ -224,7 +222,9 @@ class _Series:
         by_id = {id(each): each for each in step.blocks.modules() if type(each) is nn.Linear}
 
         def launch() -> Tensor:
-            with fp8_weights.looking_ahead([by_id[each] for each in self.fp8_layers if each in by_id]):
+            with quantized_weights.looking_ahead(
+                step.format, [by_id[each] for each in self.quantized_layers if each in by_id]
+            ):
                 return step.launch(views)
 
         result, graph = graphs.record(launch, step.x.device)

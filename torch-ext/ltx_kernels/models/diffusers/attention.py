@@ -55,6 +55,10 @@ def _study(processors: dict[str, str], reads: str, home: str | None, module: Any
     return Facts(tuple(known), source, backends, native if source_of(native) == BACKENDS_SOURCE else None)
 
 
+def _head_dim(attn: Any) -> int:
+    return attn.inner_dim // attn.heads
+
+
 def attention_patch(
     summary: str,
     signature: str,
@@ -68,7 +72,8 @@ def attention_patch(
     `home` is their Python module, if that is not the class's.
     """
     study = functools.partial(_study, processors, reads, home)
-    return patch(summary, "processor", signature, linears=linears, study=study, is_replayable=_is_all_stock)
+    options = {"study": study, "is_replayable": _is_all_stock, "head_dim": _head_dim}
+    return patch(summary, "processor", signature, linears=linears, **options)
 
 
 def has_stock_processor(attn: Any) -> bool:
@@ -125,7 +130,7 @@ def attend(
 
     if not _has_default_backend(attn, facts):
         return stock()
-    return fused.attention(query, key, value, mask, query.shape[-1] ** -0.5, False, stock)
+    return fused.attention(attn, query, key, value, mask, query.shape[-1] ** -0.5, False, stock)
 
 
 def to_out(attn: Any, attended: fused.Activation) -> fused.Activation:

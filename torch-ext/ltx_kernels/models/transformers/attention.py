@@ -110,4 +110,4 @@ def attend(
         return stock()
     causal = is_causal_call(attn, query.shape[2], mask, extras.get("is_causal"))
     heads = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return fused.attention(*heads, mask, attn.scaling, causal, lambda: stock()[0]), None
+    return fused.attention(attn, *heads, mask, attn.scaling, causal, lambda: stock()[0]), None

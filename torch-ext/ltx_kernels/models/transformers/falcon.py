@@ -62,6 +62,7 @@ def _split(self: Any, projected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     f"hidden_states {INPUTS} kwargs",
     f"hidden_states alibi {INPUTS} kwargs",  # transformers 5.17
     study=study_attention,
+    head_dim=lambda attn: attn.head_dim,
 )
 def attention(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None] | None:
     rope = rope_for(hidden_states, kwargs.get("position_embeddings"), self.head_dim)
@@ -79,7 +80,7 @@ def attention(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tu
 
     heads = [each.transpose(1, 2) for each in (query, key, values)]
     attended = fused.attention(
-        heads[0], heads[1], heads[2], mask, scale, is_causal_call(self, query.shape[2], mask), stock
+        self, heads[0], heads[1], heads[2], mask, scale, is_causal_call(self, query.shape[2], mask), stock
     )
     return self.dense(fused.value(attended)), None
 

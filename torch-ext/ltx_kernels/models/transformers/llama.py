@@ -52,6 +52,7 @@ def mlp(self: Any, x: Activation) -> Activation:
     *(f"hidden_states position_embeddings attention_mask {name} kwargs" for name in CACHE_NAMES),
     linears="q_proj k_proj v_proj o_proj",
     study=study_attention,
+    head_dim=lambda attn: attn.head_dim,
 )
 def attention(
     self: Any,

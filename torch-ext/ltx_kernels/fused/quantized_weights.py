@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..dispatch.limits import MAX_STACKED_MATRICES, VECTOR_BYTES
-from ..ops.fp8 import quantize_stack
+from ..ops.quantized import Format
 
 WINDOW = MAX_STACKED_MATRICES  # layers; an LTX-Video block has as many
 
@@ -24,10 +24,10 @@ class Weight(NamedTuple):
     norms: Tensor | None = None
 
 
-_SOURCE: ContextVar[Callable[[nn.Linear], Weight] | None] = ContextVar("fp8_weights", default=None)
+_SOURCE: ContextVar[Callable[[nn.Linear], Weight] | None] = ContextVar("quantized_weights", default=None)
 
 
-def fp8_weight(layer: Any, weight: Tensor) -> Weight:
+def quantized_weight(layer: Any, weight: Tensor) -> Weight:
     source = None if torch.compiler.is_compiling() else _SOURCE.get()
     return Weight(weight) if source is None else source(layer)
 
@@ -42,7 +42,7 @@ def _weights_from(source: Callable[[nn.Linear], Weight]) -> Iterator[None]:
 
 
 def noting(order: list[int]) -> contextlib.AbstractContextManager[None]:
-    """Lists the `id` of each layer that runs in FP8."""
+    """Lists the `id` of each layer that runs in 8 bits."""
 
     def note(layer: nn.Linear) -> Weight:
         order.append(id(layer))
@@ -51,7 +51,7 @@ def noting(order: list[int]) -> contextlib.AbstractContextManager[None]:
     return _weights_from(note)
 
 
-def looking_ahead(layers: list[nn.Linear]) -> contextlib.AbstractContextManager[None]:
+def looking_ahead(format: Format, layers: list[nn.Linear]) -> contextlib.AbstractContextManager[None]:
     """For a step that takes these layers in this order, and runs no code that could change a weight."""
     waiting = [
         each for each in layers if each.weight.is_contiguous() and each.weight.data_ptr() % VECTOR_BYTES == 0
@@ -65,7 +65,7 @@ def looking_ahead(layers: list[nn.Linear]) -> contextlib.AbstractContextManager[
             k = layer.weight.shape[1]
             group = [each for each in waiting[:WINDOW] if each.weight.shape[1] == k and each not in ready]
             weights = [each.weight for each in group]
-            parts = (stacked.split(list(map(len, weights))) for stacked in quantize_stack(weights))
+            parts = (stacked.split(list(map(len, weights))) for stacked in format.quantize_stack(weights))
             ready.update(zip(group, map(Weight, *parts)))
         return ready.pop(waiting.pop(0))
 

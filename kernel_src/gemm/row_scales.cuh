@@ -1,4 +1,4 @@
-// The scales of an FP8 GEMM's rows.
+// The scales of an 8-bit GEMM's rows on Hopper.
 //
 // A row of an e4m3 output needs one scale, but its largest value is spread over many blocks. So the scale
 // comes from a bound that each of them knows beforehand: |activation(x.w + b)| <= |x| |w| + |b|, with a
@@ -18,6 +18,11 @@
 namespace ltx::gemm {
 
 template <class T>
+__device__ __forceinline__ float bias_of(const Params& p, int projection, int n_idx) {
+  return bias_of<T>(p.projections[projection], n_idx);
+}
+
+template <class T>
 __device__ __forceinline__ float bias_of(const Fp8Params& p, int projection, int n_idx) {
   if (!p.has_e4m3_bias[projection]) return bias_of<T>(p.projections[projection], n_idx);
   return load<E4M3, 1>(static_cast<const E4M3*>(p.projections[projection].bias) + n_idx).floats()[0];
@@ -29,7 +34,7 @@ template <int kTileM>
 struct alignas(sizeof(float2)) InputScales {
   float rows[kTileM];
 
-  __device__ __forceinline__ void start_loading(const Fp8Params& p, const Tile& tile) {
+  __device__ __forceinline__ void start_loading(const ScaledParams& p, const Tile& tile) {
     __syncwarp();
 #pragma unroll
     for (int first = 0; first < kTileM; first += kWarpSize) {
