@@ -15,9 +15,11 @@ from tests.models.family_subjects import (
     DIT,
     FALCON,
     FLUX,
+    FLUX2,
     LTX2,
     SD15,
     SDXL,
+    WAN_I2V,
     Dit,
     LanguageModel,
     Ltx2,
@@ -133,7 +135,7 @@ def test_flux_first_block_cache(k):
     assert [ops["attention"] for _, ops in results[0]] == [4, 1]
 
 
-@pytest.mark.parametrize("subject", [FLUX, LTX2], ids=repr)
+@pytest.mark.parametrize("subject", [FLUX, LTX2, WAN_I2V, FLUX2], ids=repr)
 def test_a_chosen_attention_backend_is_kept(k, subject):
     def choose(model):
         for module in model.modules():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from diffusers import QwenImageControlNetModel
+from diffusers.models.attention_dispatch import attention_backend
 from diffusers.models.transformers.transformer_qwenimage import QwenImageTransformerBlock
 
 from tests.models.family_subjects import QWEN_EDIT, QWEN_IMAGE, QwenImage, counts_in_bf16, ops_of_a_match
@@ -71,6 +72,12 @@ def test_options(k, subject, extras):
 
 def test_an_unknown_argument_runs_the_stock_processor(k):
     assert counts_in_bf16(k, QWEN_IMAGE, attention_kwargs={"unknown": 1}).fallbacks["attention"] == LAYERS
+
+
+def test_a_chosen_attention_backend_is_kept(k):
+    with attention_backend("_native_math"):
+        ops = ops_of_a_match(k, QWEN_IMAGE)
+    assert ops["norm_rope_qk"] and not ops["attention"]
 
 
 def test_the_tables_are_laid_out_once_a_step(k):
