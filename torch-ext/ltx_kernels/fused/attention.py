@@ -53,8 +53,9 @@ def qkv(
     if not norms and rope is None:
         return [split(each) for each in parts]
     if spec.norms_span_heads:
-        query, key = qk_norm_rope(norms, parts[0], parts[1], rope, key_rope)
-        return [split(query), split(key), split(parts[2])]
+        parts = list(parts)  # handed over, so that each is freed once its norm has run
+        query, key = qk_norm_rope(norms, parts.pop(0), parts.pop(0), rope, key_rope)
+        return [split(query), split(key), split(parts[0])]
     return [*qk_norm_rope(norms, split(parts[0]), split(parts[1]), rope, key_rope), split(parts[2])]
 
 
