@@ -167,17 +167,43 @@ LATER_LTX2 = {
         ({"num_attention_heads": 4, "attention_head_dim": 64}, {}, 12),
         ({"cross_attn_mod": True}, {}, 12),
         ({"audio_cross_attn_mod": True, "use_prompt_adaln_single": False}, {}, 12),
+        ({"gated_attn": True, "rope_type": "interleaved"}, {}, 12),
+        ({"perturbed_attn": True}, {"spatio_temporal_guidance_blocks": [0, 1]}, 8),
+        (LATER_LTX2, {"per_token": True}, 12),
         (LATER_LTX2, {"use_cross_timestep": True}, 12),
         (LATER_LTX2, {"spatio_temporal_guidance_blocks": [1]}, 10),
         (
             LATER_LTX2,
             {"spatio_temporal_guidance_blocks": [0], "perturbation_mask": torch.tensor([0.0, 1])},
-            10,
+            12,
         ),
     ],
 )
 def test_ltx2_options(k, config, extras, attentions):
     assert ops_of_a_match(k, Ltx2("ltx2", **config), **extras)["attention"] == attentions
+
+
+@pytest.mark.parametrize("mask", [[0.0, 0], [0, 0.5]], ids=str)
+def test_ltx2_perturbed_blocks_stay_fused(k, where, mask):
+    def run(model):
+        extras = {"perturbation_mask": torch.tensor(mask, device=where, dtype=model.dtype)}
+        return subject.run(model, where, spatio_temporal_guidance_blocks=[1], **extras)
+
+    subject = Ltx2("ltx2", **LATER_LTX2)
+    stock = subject.build(where, torch.bfloat16)
+    ours = copy.deepcopy(stock)
+    with k.patch(ours, strict=True).counting() as counts:
+        result = run(ours)
+    assert_model_accurate(result, run(stock), run(stock.float()))
+    assert counts.kernels["attention"] == (12 if any(mask) else 10) and not counts.fallbacks["attention"]
+
+
+@pytest.mark.parametrize("perturbed_attn", [False, True])
+@pytest.mark.parametrize("mask", [[0.0, 0], [0, 0.5]], ids=str)
+def test_ltx2_attention_reads_the_perturbation_mask_as_its_processor_does(k, perturbed_attn, mask):
+    stock = Ltx2("ltx2", perturbed_attn=perturbed_attn).build("cpu").transformer_blocks[0].attn1
+    x, mask = torch.randn(2, 24, 256), torch.tensor(mask).view(2, 1, 1)
+    assert_matches(patched_copy(k, stock)(x, perturbation_mask=mask), stock(x, perturbation_mask=mask))
 
 
 @pytest.mark.parametrize("rope_type", ["split", "interleaved"])

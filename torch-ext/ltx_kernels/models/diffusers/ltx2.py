@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...fused import Activation, AttentionSpec, add, call, modulations, norm_modulate, qkv, value
+from ...fused import Activation, AttentionSpec, add, call, linear, modulations, norm_modulate, qkv, value
 from ...fused.qk_norm_rope import covers, prepare_halves, prepare_pairs, rope_of_halves, rope_of_pairs
 from ...fused.residual import summed
 from ...patching.guards import has_hooks
@@ -18,6 +18,7 @@ from .layers import LAYERS
 SOURCE = "diffusers.models.transformers.transformer_ltx2"
 INPUTS = "hidden_states encoder_hidden_states attention_mask query_rotary_emb key_rotary_emb"
 SPEC = AttentionSpec(QKV, ("norm_q", "norm_k"), norms_span_heads=True)
+PERTURBED = "LTX2PerturbedAttnProcessor"
 ROPES = {"interleaved": rope_of_pairs, "split": rope_of_halves}
 
 
@@ -48,13 +49,9 @@ def attention(
     all_perturbed: Any = None, **kwargs: Any,
 ) -> Activation | None:  # fmt: skip
     x, context, rope, key_rope = hidden_states, encoder_hidden_states, None, None
-    if (
-        kwargs
-        or perturbation_mask is not None
-        or all_perturbed
-        or not has_stock_processor(self)
-        or self.rope_type not in ROPES
-    ):
+    if kwargs or not has_stock_processor(self) or self.rope_type not in ROPES:
+        return RUN_STOCK
+    if (perturbation_mask is not None or all_perturbed) and type(self.processor).__name__ != PERTURBED:
         return RUN_STOCK
     if query_rotary_emb is not None:
         rope = ROPES[self.rope_type](*query_rotary_emb)
@@ -64,8 +61,15 @@ def attention(
         ):
             return RUN_STOCK
     gates = None if self.to_gate_logits is None else 2 * self.to_gate_logits(value(x)).sigmoid()
-    query, key, values = qkv(self, SPEC, x, context, heads=self.heads, rope=rope, key_rope=key_rope)
-    attended = attend(self, query, key, values, mask_of_heads(self, attention_mask, key))
+    if all_perturbed is None and perturbation_mask is not None:
+        all_perturbed = not perturbation_mask.any()
+    if all_perturbed:  # guidance passes the values on in attention's place
+        attended = linear(self, self.to_v, x if context is None else context)
+    else:
+        query, key, values = qkv(self, SPEC, x, context, heads=self.heads, rope=rope, key_rope=key_rope)
+        attended = attend(self, query, key, values, mask_of_heads(self, attention_mask, key))
+        if perturbation_mask is not None:
+            attended = values.flatten(2).lerp(value(attended), perturbation_mask)
     if gates is not None:
         attended = (value(attended).unflatten(2, (self.heads, -1)) * gates[..., None]).flatten(2)
     return to_out(self, attended)
