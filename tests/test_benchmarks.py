@@ -46,7 +46,7 @@ def test_every_family_is_timed_beside_its_peer(tmp_path):
     result = run("benchmarks", "family", "--output", str(tmp_path / "results.json"))
     assert result.returncode == 0, result.stdout + result.stderr
     saved = json.loads((tmp_path / "results.json").read_text())["results"]
-    assert [entry["peers"] for entry in saved.values()] == [["compiled"]] * 2 + [["eager"]] * 5
+    assert [entry["peers"] for entry in saved.values()] == [["compiled"]] * 5 + [["eager"]] * 5
 
 
 def test_the_pipelines_parts_run(tmp_path):
