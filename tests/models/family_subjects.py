@@ -108,7 +108,7 @@ class QwenImage(Subject):
             timestep=torch.tensor([0.25, 0.125], device=device)[:batch],
             img_shapes=[shapes] * batch,
             **extras,
-        ).sample
+        )[0]
 
 
 class Flux2(Subject):
@@ -134,13 +134,13 @@ class Flux2(Subject):
             encoder_hidden_states=new(batch, self.text_tokens, 32),
             timestep=torch.tensor([0.25, 0.125], device=device)[:batch],
             guidance=torch.tensor([0.0625, 0.5], device=device)[:batch],
-            img_ids=grid.to(device),
-            txt_ids=torch.arange(self.text_tokens * 4, device=device).view(-1, 4) % 7,
+            img_ids=grid.to(device)[None],
+            txt_ids=torch.arange(self.text_tokens * 4, device=device).view(1, -1, 4) % 7,
             **extras,
         )
 
     def run(self, *args, **kwargs):
-        return self.call(*args, **kwargs).sample
+        return self.call(*args, **kwargs)[0]
 
 
 class Dit(Subject):

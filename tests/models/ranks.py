@@ -1,5 +1,6 @@
 """One of two gloo ranks: `python -m tests.models.ranks RANK FOLDER` writes each case's failure, or null."""
 
+import functools
 import json
 import sys
 import traceback
@@ -10,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from diffusers import ContextParallelConfig
+from diffusers import ContextParallelConfig, TensorParallelConfig
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -18,6 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
+from tests.models.family_subjects import FLUX2, QWEN_IMAGE, WAN_I2V
 from tests.models.subjects import Llama, Ltx, assert_matches
 from tests.models.workflows import assert_gradients_match, check_workflow, gradients
 from tools.local import load_kernels
@@ -87,6 +89,24 @@ def context_parallel_raises_where_stock_does(k, patch_first, folder):
                 LTX.run(model, "cpu", **arguments)
 
 
+def context_parallel_families(k, patch_first, folder):
+    for subject in (WAN_I2V, QWEN_IMAGE, FLUX2):
+        run = functools.partial(subject.run, device="cpu", return_dict=False)
+        check_parallel(k, subject, split_tokens, [run], patch_first)
+
+
+def diffusers_tensor_parallel(k, patch_first, folder):
+    def split(model):
+        with (
+            mock.patch("torch.accelerator.device_count", return_value=1),
+            mock.patch("diffusers.hooks.tensor_parallel._SUPPORTED_TP_DEVICES", ("cpu",)),
+        ):
+            model.enable_parallelism(config=TensorParallelConfig(tp_degree=2))
+
+    for subject in (QWEN_IMAGE, FLUX2):
+        check_parallel(k, subject, split, [forward(subject)], patch_first)
+
+
 def transformers_tensor_parallel(k, patch_first, folder):
     def load():
         config = DistributedConfig(tp_size=2)
@@ -126,6 +146,8 @@ CASES = {
     for case in (
         context_parallel,
         context_parallel_raises_where_stock_does,
+        context_parallel_families,
+        diffusers_tensor_parallel,
         transformers_tensor_parallel,
         torch_tensor_parallel,
         fsdp_ltx,
