@@ -4,8 +4,10 @@ import pytest
 import torch
 from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnProcessor
 
+from tests.accuracy import assert_model_accurate
 from tests.models.family_subjects import VACE, WAN, WAN_I2V, Wan, counts_in_bf16, ops_of_a_match
 from tests.models.subjects import assert_matches, counted, patched_copy
+from tests.models.workflows import add_lora
 from tests.ops.probes import Calls
 
 LAYERS = 2
@@ -56,6 +58,20 @@ def test_a_shared_modulation_is_not_rounded_to_16_bits(k, dtype):
     assert {each.dtype for term in terms for each in term[:2]} == {dtype}
     sums = torch.stack([term.values.float() + term.table.float() for term in terms], dim=2)
     torch.testing.assert_close(sums, embedding.float() + table, rtol=2**-16, atol=2**-24)
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_gradients_beside_fp32_parameters(k, has_lora):
+    def gradient(model):
+        with torch.enable_grad():
+            loss = WAN.run(model.train(), "cpu", batch=1).float().sin().mean()
+            found = torch.autograd.grad(loss, [each for each in model.parameters() if each.requires_grad])
+        return torch.cat([each.float().flatten() for each in found])
+
+    stock = WAN.build("cpu", torch.bfloat16)
+    if has_lora:
+        add_lora(WAN, stock, "cpu")
+    assert_model_accurate(gradient(patched_copy(k, stock)), gradient(stock), gradient(stock.float()))
 
 
 def test_the_image_has_an_attention_of_its_own(k):

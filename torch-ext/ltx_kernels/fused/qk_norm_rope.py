@@ -69,8 +69,9 @@ def _alternate(table: Tensor, first: int) -> Tensor:
     return table[..., first::2].contiguous()
 
 
-def rope_of_alternates(cos: Tensor, sin: Tensor, head_dim: int) -> Rope | None:
+def rope_of_alternates(tables: Any, head_dim: int) -> Rope | None:
     """From `[B, S, 1, head_dim]` tables, of which a pair takes its first cosine and its second sine."""
+    cos, sin = tables
     if cos.shape[2:] != (1, head_dim) or cos.shape != sin.shape:
         return None
     if hasattr(cos, PREPARED) and hasattr(sin, PREPARED):

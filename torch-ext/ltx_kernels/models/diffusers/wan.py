@@ -52,7 +52,7 @@ def attention(
         return RUN_STOCK
     own_spec, text_spec, image_spec = FUSED_SPECS if self.fused_projections else SPECS
     if text is None:
-        rope = None if rotary_emb is None else rope_of_alternates(*rotary_emb, self.inner_dim // heads)
+        rope = None if rotary_emb is None else rope_of_alternates(rotary_emb, self.inner_dim // heads)
         if has_image or not (rotary_emb is None or covers(rope, x)):
             return RUN_STOCK
         query, key, values = fused.qkv(self, own_spec, x, heads=heads, rope=rope)
