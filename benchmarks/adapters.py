@@ -1,4 +1,4 @@
-"""A step of LTX-Video 2B as people run it: with a LoRA on all ten linears of a block, or stored in e4m3.
+"""14 layers of LTX-Video 2B as people run it: with a LoRA on a block's ten linears, or stored in e4m3.
 
 `bare` is the patched model with neither, in the same precision.
 """
@@ -26,7 +26,9 @@ SHORT, LONG = Video(49), Video(121, 704, 480)
 def _model_and_step(setting: Setting, video: Video) -> tuple[Any, Callable[[Any], torch.Tensor]]:
     from tools.random_models import ltx_transformer  # slow to import, and the op benchmarks do without
 
-    model = ltx_transformer("tiny" if setting.tiny else "2b", setting.device, torch.bfloat16)
+    model = ltx_transformer(
+        "tiny" if setting.tiny else "2b", setting.device, torch.bfloat16, num_layers=2 if setting.tiny else 14
+    )
     inputs = ltx_step_inputs(model, video._replace(width=64, height=32) if setting.tiny else video)
     return model, lambda each: each(**inputs).sample
 
@@ -50,8 +52,11 @@ def _lora(
         patch_strictly(setting, sharing_weights(eager.eval()), fp8),
         compile_blocks(setting, eager),
     )
+    replays = (
+        video is SHORT and then is None and setting.kernels.dispatch.paths.takes("product", eager.device)
+    )
     return _beside_bare(
-        compare(setting, step, replays=fp8, ours=ours, compiled=compiled, eager=eager, bare=bare)
+        compare(setting, step, replays=replays, ours=ours, compiled=compiled, eager=eager, bare=bare)
     )
 
 
@@ -85,16 +90,16 @@ def _stored(setting: Setting, video: Video = SHORT, fp8: bool = False) -> Callab
 
 def cases() -> Iterator[Case]:
     workloads: list[tuple[str, Prepare, int]] = [
-        ("rank 64", _lora, 6),
-        ("rank 64 fp8", functools.partial(_lora, fp8=True), 7),
-        ("rank 384", functools.partial(_lora, rank=384), 7),
-        ("rank 64 fused", functools.partial(_lora, then="fuse_lora"), 10),
-        ("rank 64 disabled", functools.partial(_lora, then="disable_adapters"), 6),
-        ("rank 64 PyTorch's GEMMs", _lora_in_pytorchs_gemms, 6),
-        ("rank 64 704x480 121 frames", functools.partial(_lora, video=LONG), 7),
-        ("e4m3 storage", _stored, 9),
-        ("e4m3 storage fp8", functools.partial(_stored, fp8=True), 9),
-        ("e4m3 storage 704x480 121 frames", functools.partial(_stored, video=LONG), 9),
+        ("rank 64", _lora, 5),
+        ("rank 64 fp8", functools.partial(_lora, fp8=True), 5),
+        ("rank 384", functools.partial(_lora, rank=384), 5),
+        ("rank 64 fused", functools.partial(_lora, then="fuse_lora"), 7),
+        ("rank 64 disabled", functools.partial(_lora, then="disable_adapters"), 5),
+        ("rank 64 PyTorch's GEMMs", _lora_in_pytorchs_gemms, 5),
+        ("rank 64 704x480 121 frames", functools.partial(_lora, video=LONG), 5),
+        ("e4m3 storage", _stored, 6),
+        ("e4m3 storage fp8", functools.partial(_stored, fp8=True), 6),
+        ("e4m3 storage 704x480 121 frames", functools.partial(_stored, video=LONG), 6),
     ]
     for name, prepare, gigabytes in workloads:
         yield Case(f"adapter {name}", prepare, gigabytes)

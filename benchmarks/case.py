@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 
@@ -26,6 +26,7 @@ class Result:
     spread: float  # of our samples: interquartile range over median
     ceiling: str | None = None  # the contender that shows the hardware's limit
     flops: float | None = None
+    variants: Sequence[str] = ()  # further contenders to show beside the peer
     peak_bytes: dict[str, int] = field(default_factory=dict)
     tokens: int | None = None  # generated in one call
     first_call_extra: float | None = None  # the seconds that our first call takes over a later one

@@ -74,3 +74,11 @@ def compile_blocks(setting: Setting, eager: nn.Module) -> Any:
     compiled = sharing_weights(eager)
     compiled.compile_repeated_blocks(fullgraph=True, dynamic=False, disable=setting.tiny)
     return compiled
+
+
+def compile_layers(setting: Setting, eager: Any) -> Any:
+    """For calls with no KV cache. Compiled whole, a decoder makes a dense mask and is no faster."""
+    compiled = sharing_weights(eager)
+    for part in (*compiled.model.layers, compiled.model.norm):
+        part.compile(fullgraph=True, dynamic=False, disable=setting.tiny)
+    return compiled

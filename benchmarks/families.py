@@ -1,4 +1,4 @@
-"""The other model families at their true widths with random bf16 weights: patched, beside eager."""
+"""The other model families at their true sizes with random bf16 weights: patched, beside eager."""
 
 from __future__ import annotations
 
@@ -13,13 +13,6 @@ from .case import Case, Result, Setting
 from .contenders import beside_eager, compare, compile_blocks, patch_strictly, sharing_weights
 
 Step = Callable[[Any], Tensor]  # calls a model on fixed inputs
-
-# All the blocks of a kind take the same time, so a few show the ratio. The cases' names give their number.
-FEWER_LAYERS = {
-    "wan": {"num_layers": 2},
-    "qwen-image": {"num_layers": 4},
-    "flux2-klein": {"num_layers": 1, "num_single_layers": 3},
-}
 
 
 def _noise(model: Any, *shape: int) -> Tensor:
@@ -43,19 +36,19 @@ def _flux_step(model: Any, tiny: bool) -> Step:
     return lambda each: each(**inputs).sample
 
 
-def _ltx2_step(model: Any, tiny: bool) -> Step:
-    """A guided step of 121 frames of 768 x 512 with their sound, and 1,024 text tokens."""
-    frames, height, width, sounds, words = (2, 3, 4, 9, 8) if tiny else (16, 16, 24, 126, 1024)
+def ltx2_step(model: Any, tiny: bool, batch: int = 2, size: tuple[int, int] = (16, 24)) -> Step:
+    """121 frames with their sound, and 1,024 text tokens: by default a guided step at 768 x 512."""
+    frames, height, width, sounds, words = (2, 3, 4, 9, 8) if tiny else (16, *size, 126, 1024)
     config = model.config
-    mask = torch.ones(2, words, device=model.device)
+    mask = torch.ones(batch, words, device=model.device)
     inputs = {
-        "hidden_states": _noise(model, 2, frames * height * width, config.in_channels),
-        "audio_hidden_states": _noise(model, 2, sounds, config.audio_in_channels),
-        "encoder_hidden_states": _noise(model, 2, words, config.caption_channels),
-        "audio_encoder_hidden_states": _noise(model, 2, words, config.caption_channels),
+        "hidden_states": _noise(model, batch, frames * height * width, config.in_channels),
+        "audio_hidden_states": _noise(model, batch, sounds, config.audio_in_channels),
+        "encoder_hidden_states": _noise(model, batch, words, config.caption_channels),
+        "audio_encoder_hidden_states": _noise(model, batch, words, config.caption_channels),
         "encoder_attention_mask": mask,
         "audio_encoder_attention_mask": mask,
-        "timestep": torch.full((2,), 500.0, device=model.device),
+        "timestep": torch.full((batch,), 500.0, device=model.device),
         "num_frames": frames,
         "height": height,
         "width": width,
@@ -64,7 +57,7 @@ def _ltx2_step(model: Any, tiny: bool) -> Step:
     return lambda each: torch.cat(each(**inputs, return_dict=False), dim=1)
 
 
-def _wan_step(model: Any, tiny: bool) -> Step:
+def wan_step(model: Any, tiny: bool) -> Step:
     """81 frames of 832 x 480 and 512 text tokens. The pipeline guides with two such calls."""
     config, size, words = model.config, (3, 6, 8) if tiny else (21, 60, 104), 8 if tiny else 512
     latents, text = _noise(model, 1, config.in_channels, *size), _noise(model, 1, words, config.text_dim)
@@ -72,7 +65,7 @@ def _wan_step(model: Any, tiny: bool) -> Step:
     return lambda each: each(latents, timestep, text).sample
 
 
-def _qwen_image_step(model: Any, tiny: bool) -> Step:
+def qwen_image_step(model: Any, tiny: bool) -> Step:
     """One image of 1328 x 1328 and 128 text tokens. The pipeline passes no mask for a single prompt."""
     config, side, words = model.config, 6 if tiny else 83, 8 if tiny else 128
     inputs = {
@@ -84,7 +77,7 @@ def _qwen_image_step(model: Any, tiny: bool) -> Step:
     return lambda each: each(**inputs).sample
 
 
-def _flux2_step(model: Any, tiny: bool) -> Step:
+def flux2_step(model: Any, tiny: bool) -> Step:
     """One image of 1024 x 1024 and 512 text tokens."""
     config, side, words = model.config, 6 if tiny else 64, 8 if tiny else 512
 
@@ -131,9 +124,7 @@ def _prepare(
 ) -> Callable[[], Result]:
     from tools.random_models import family_model  # slow to import, and the op benchmarks do without
 
-    eager = family_model(
-        name, setting.device, torch.bfloat16, tiny=setting.tiny, **FEWER_LAYERS.get(name, {})
-    )
+    eager = family_model(name, setting.device, torch.bfloat16, tiny=setting.tiny)
 
     def seeded_step(model: Any) -> Step:
         torch.manual_seed(0)
@@ -148,10 +139,7 @@ def _prepare(
 def cases() -> Iterator[Case]:
     for label, name, make_step, compiles, gigabytes in [
         ("FLUX step 1024", "flux", _flux_step, True, 27),
-        ("LTX-2 step", "ltx2", _ltx2_step, True, 43),
-        ("Wan 14B step, 2 layers", "wan", _wan_step, True, 12),
-        ("Qwen-Image step, 4 layers", "qwen-image", _qwen_image_step, True, 6),
-        ("FLUX.2 klein step, 4 layers", "flux2-klein", _flux2_step, True, 6),
+        ("LTX-2 step", "ltx2", ltx2_step, True, 43),
         ("SDXL step 1024", "sdxl", _unet_step, False, 20),
         ("SD1.5 step", "sd15", _unet_step, False, 8),
         ("DiT step", "dit", _dit_step, False, 7),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .case import Case, Prepare, Result, Setting
-from .contenders import compare, compile_blocks, patch_strictly, sharing_weights
+from .contenders import compare, compile_blocks, compile_layers, patch_strictly, sharing_weights
 
 
 class Video(NamedTuple):
@@ -20,8 +20,8 @@ class Video(NamedTuple):
     per_token: bool = False  # timesteps, as in image-to-video
 
 
-def ltx_step_inputs(model: Any, video: Video) -> dict[str, Any]:
-    """One guided step: a batch of two, and 128 text tokens of which some are padding."""
+def ltx_step_inputs(model: Any, video: Video, batch: int = 2) -> dict[str, Any]:
+    """One step, which a batch of two guides, with 128 text tokens of which some are padding."""
     options = {"device": model.device, "dtype": model.dtype}
     grid = {
         "num_frames": (video.frames - 1) // 8 + 1,
@@ -29,12 +29,12 @@ def ltx_step_inputs(model: Any, video: Video) -> dict[str, Any]:
         "width": video.width // 32,
     }
     tokens = grid["num_frames"] * grid["height"] * grid["width"]
-    lengths = torch.tensor([[24], [96]], device=model.device)
+    lengths = torch.tensor([[24], [96]], device=model.device)[:batch]
     return {
-        "hidden_states": torch.randn(2, tokens, model.config.in_channels, **options),
-        "encoder_hidden_states": torch.randn(2, 128, model.config.caption_channels, **options),
+        "hidden_states": torch.randn(batch, tokens, model.config.in_channels, **options),
+        "encoder_hidden_states": torch.randn(batch, 128, model.config.caption_channels, **options),
         "encoder_attention_mask": torch.arange(128, device=model.device) < lengths,
-        "timestep": 1000 * torch.rand((2, tokens) if video.per_token else 2, device=model.device),
+        "timestep": 1000 * torch.rand((batch, tokens) if video.per_token else batch, device=model.device),
         "rope_interpolation_scale": (8 / 25, 32, 32),
         **grid,
     }
@@ -91,11 +91,7 @@ def _llama_prefill(tokens: int, setting: Setting) -> Callable[[], Result]:
     prompt = torch.randint(
         eager.config.vocab_size, (1, 16 if setting.tiny else tokens), device=setting.device
     )
-    # Compiled whole, the model makes a dense causal mask and is no faster than eager. Compiled by layer,
-    # it is the stronger peer; with a cache, each layer would compile anew.
-    compiled = sharing_weights(eager)
-    for part in (*compiled.model.layers, compiled.model.norm):
-        part.compile(fullgraph=True, dynamic=False, disable=setting.tiny)
+    compiled = compile_layers(setting, eager)
     ours = patch_strictly(setting, sharing_weights(eager))
     return compare(
         setting,

@@ -28,6 +28,7 @@ def describe(name: str, result: Result) -> str:
         parts.append(f"{result.speedup('eager'):.2f}x eager")
     if result.ceiling:
         parts.append(f"{result.speedup(result.ceiling):4.0%} of {result.ceiling}")
+    parts += [f"{name} {result.seconds[result.peer] / result.seconds[name]:.3f}x" for name in result.variants]
     if result.flops:
         parts.append(f"{result.flops / result.seconds['ours'] / 1e12:.0f} TFLOPS")
     if result.tokens:
@@ -62,7 +63,7 @@ def load(path: Path, machine: dict[str, Any]) -> dict[str, Result]:
         saved = json.loads(path.read_text())
         theirs = dict(saved["environment"])
         results = {
-            name: Result(**entry | {"peers": tuple(entry["peers"])})
+            name: Result(**entry | {key: tuple(entry[key]) for key in ("peers", "variants")})
             for name, entry in saved["results"].items()
         }
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -1,111 +1,124 @@
-"""How far 8 bits move a model from its fp32 self, beside what bf16 does. It needs no GPU."""
+"""Models at their true widths in each precision. All blocks of a kind take the same time, so a few do.
+
+"Ours" is the patched model in bf16. Where torchao is installed, its row-wise FP8, compiled, runs too.
+"""
 
 from __future__ import annotations
 
-import argparse
-import statistics
+import copy
+import dataclasses
+import functools
+import importlib.util
+import warnings
 from collections.abc import Callable, Iterator
-from pydoc_data.topics import topics
-from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import cross_entropy, scaled_dot_product_attention
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tools import dinov2
-from tools.local import load_kernels
-from tools.random_models import LTX_SIZES, ltx_transformer
-
-from .case import relative_error
+from . import families
+from .case import Case, Result, Setting, require_close
+from .contenders import compare, compile_blocks, compile_layers, patch_strictly, sharing_weights
+from .families import Step
 from .models import Video, ltx_step_inputs
 
-CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS = 4096
-MODES: list[dict[str, Any]] = [{"fp8": True}, {"int8": "linear"}, {"int8": True}]
+MODES: dict[str, dict[str, Any]] = {
+    "fp8": {"fp8": True},
+    "fp8+attention": {"fp8": True, "int8": "attention"},
+    "int8 linear": {"int8": "linear"},
+    "int8": {"int8": True},
+}
+MAX_ERROR = 2**-3  # of 8 bits in a random model: it tells a wrong result, and benchmarks.accuracy the rest
+
+Workload = Callable[[Setting], tuple[Any, Step]]
 
 
-def _cast_parameters(model: Any, dtype: torch.dtype) -> Any:
-    """Buffers stay fp32, as from_pretrained leaves the rotary frequencies."""
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
-    return model
+def _ltx(size: str, layers: int, video: Video, batch: int, setting: Setting) -> tuple[Any, Step]:
+    from tools.random_models import ltx_transformer  # slow to import, and the op benchmarks do without
 
-
-def _results(kernels: ModuleType, model: Any, run: Callable[[Any], Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Of one set of bf16 weights; fp32 comes first."""
-    yield "fp32", run(_cast_parameters(model, torch.float32))
-    yield "bf16, stock", run(_cast_parameters(model, torch.bfloat16))
-    for mode in MODES:
-        kernels.patch(model, **mode)
-        yield ", ".join(f"{name}={value!r}" for name, value in mode.items()), run(model)
-
-
-def language_model(kernels: ModuleType, device: str, passages: int) -> None:
-    model = AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.bfloat16).to(device)
-    texts = sorted(topics.values(), key=len)[-passages:]
-    tokenizer = AutoTokenizer.from_pretrained(CHECKPOINT)
-    tokens = tokenizer(
-        texts, max_length=TOKENS // passages, truncation=True, return_tensors="pt"
-    ).input_ids.to(device)
-    print(f"{CHECKPOINT} on {passages} x {tokens.shape[1]} tokens of Python's language reference")
-    exact = None
-    for name, logits in _results(kernels, model, lambda model: model(tokens).logits.float()):
-        exact = logits if exact is None else exact
-        agreement = (logits.argmax(-1) == exact.argmax(-1)).float().mean()
-        perplexity = cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten()).exp()
-        print(
-            f"  {name:<15} logit error {relative_error(logits, exact):.2%}, "
-            f"top-1 agreement {agreement:.1%}, perplexity {perplexity:.2f}",
-            flush=True,
-        )
-
-
-def vision_attention(kernels: ModuleType, device: str) -> None:
-    errors = []
-    for layer in dinov2.attention_inputs():
-        heads = [each.to(device) for each in layer]
-        exact = scaled_dot_product_attention(*(each.float().transpose(1, 2) for each in heads)).transpose(
-            1, 2
-        )
-        errors.append(relative_error(kernels.attention(*heads, int8=True), exact))
-    print(f"{dinov2.CHECKPOINT}, attention in 8 bits, layer by layer:", *(f"{each:.2%}" for each in errors))
-    print(f"  mean {statistics.mean(errors):.2%}, worst {max(errors):.2%}")
-
-
-def video_step(kernels: ModuleType, device: str, size: str) -> None:
-    model = ltx_transformer(size, device, torch.bfloat16)
-    torch.manual_seed(0)
-    inputs = ltx_step_inputs(model, Video(9 if size == "tiny" else 49))
-
-    def run(model: Any) -> Tensor:
-        states = {name: inputs[name].to(model.dtype) for name in ("hidden_states", "encoder_hidden_states")}
-        return model(**{**inputs, **states}).sample
-
-    print(f"LTX {size} with random weights, one step of {inputs['hidden_states'].shape[1]} tokens")
-    results = _results(kernels, model, run)
-    exact = next(results)[1]
-    for name, sample in results:
-        print(f"  {name:<15} error {relative_error(sample, exact):.2%}", flush=True)
-
-
-@torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.precision", description=__doc__)
-    parser.add_argument(
-        "model", choices=["smollm2", "smollm2-long", "dinov2", *(f"ltx-{size}" for size in LTX_SIZES)]
+    model = ltx_transformer(
+        "tiny" if setting.tiny else size, setting.device, torch.bfloat16, num_layers=layers
     )
-    model = parser.parse_args().model
-    kernels, device = load_kernels(), "cuda" if torch.cuda.is_available() else "cpu"
-    print("The CUDA kernels run." if device == "cuda" else "No GPU: the reference runs.")
-    if model.startswith("smollm2"):
-        language_model(kernels, device, passages=1 if model.endswith("long") else 8)
-    elif model == "dinov2":
-        vision_attention(kernels, device)
-    else:
-        video_step(kernels, device, model.removeprefix("ltx-"))
+    inputs = ltx_step_inputs(model, video._replace(width=64, height=64) if setting.tiny else video, batch)
+    return model, lambda each: each(**inputs).sample
 
 
-if __name__ == "__main__":
-    main()
+def _family(
+    name: str, make_step: Callable[[Any, bool], Step], setting: Setting, **layers: int
+) -> tuple[Any, Step]:
+    from tools.random_models import family_model
+
+    model = family_model(name, setting.device, torch.bfloat16, tiny=setting.tiny, **layers)
+    return model, make_step(model, setting.tiny)
+
+
+def _llama(setting: Setting) -> tuple[Any, Step]:
+    """Only the last token's logits, as in `generate()`: all would outweigh so few layers."""
+    from tools.random_models import causal_lm
+
+    model = causal_lm("tiny" if setting.tiny else "8b", setting.device, torch.bfloat16, num_hidden_layers=4)
+    prompt = torch.randint(model.config.vocab_size, (1, 32 if setting.tiny else 4096), device=setting.device)
+    return model, lambda each: each(prompt, use_cache=False, logits_to_keep=1).logits
+
+
+def with_torchao_fp8(model: Any) -> Any:
+    """In the large layers of its blocks."""
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+    def is_wanted(layer: Any, name: str) -> bool:
+        return (
+            type(layer) is torch.nn.Linear
+            and ("blocks." in name or "layers." in name)
+            and layer.out_features % 16 == 0
+        )
+
+    twin = copy.deepcopy(model)
+    # Inductor's settings are left alone: torchao's would tune for minutes.
+    quantize_(
+        twin,
+        Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False),
+        is_wanted,
+    )
+    return twin
+
+
+def _prepare(workload: Workload, setting: Setting) -> Callable[[], Result]:
+    eager, step = workload(setting)
+    compiler = compile_blocks if hasattr(eager, "compile_repeated_blocks") else compile_layers
+    variants = {name: sharing_weights(eager) for name in MODES}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* is skipped")  # the tiny models' heads are too narrow
+        for name, mode in MODES.items():
+            setting.kernels.patch(variants[name], **mode, strict=not setting.tiny)
+    if not setting.tiny and importlib.util.find_spec("torchao"):
+        variants["torchao fp8"] = compiler(setting, with_torchao_fp8(eager))
+    expected = step(eager)
+    for model in variants.values():
+        require_close(step(model), expected, MAX_ERROR)
+    ours, compiled = patch_strictly(setting, sharing_weights(eager)), compiler(setting, eager)
+    race = compare(setting, step, rounds=4, ours=ours, compiled=compiled, eager=eager, **variants)
+    return lambda: dataclasses.replace(race(), variants=tuple(variants))
+
+
+def cases() -> Iterator[Case]:
+    ltx, family, large = (
+        functools.partial(functools.partial, _ltx),
+        functools.partial(functools.partial, _family),
+        Video(121, 1216, 704),
+    )
+    ltx2_step = functools.partial(families.ltx2_step, batch=1, size=(22, 40))
+    workloads: list[tuple[str, Workload, int]] = [
+        ("LTX-2B 49 frames, 14 layers", ltx("2b", 14, Video(49), 2), 6),
+        ("LTX-13B 1216x704 121 frames, 4 layers", ltx("13b", 4, large, 1), 8),
+        ("LTX-13B 960x544 97 frames, 4 layers", ltx("13b", 4, Video(97, 960, 544), 1), 7),
+        ("LTX-2 1280x704 121 frames, 3 layers", family("ltx2", ltx2_step, num_layers=3), 9),
+        ("Wan 14B 832x480 81 frames, 2 layers", family("wan", families.wan_step, num_layers=2), 12),
+        ("Qwen-Image 1328, 4 layers", family("qwen-image", families.qwen_image_step, num_layers=4), 7),
+        (
+            "FLUX.2 klein 1024, 4 layers",
+            family("flux2-klein", families.flux2_step, num_layers=1, num_single_layers=3),
+            7,
+        ),
+        ("Llama-3-8B prefill 4096, 4 layers", _llama, 10),
+    ]
+    for name, workload, gigabytes in workloads:
+        yield Case(f"precision {name}", functools.partial(_prepare, workload), gigabytes)

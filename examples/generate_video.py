@@ -1,6 +1,7 @@
 """Generates videos with LTX-Video, and reports the time and the peak memory."""
 
 import argparse
+import math
 import statistics
 import sys
 from collections.abc import Callable
@@ -88,6 +89,20 @@ def make_parser() -> argparse.ArgumentParser:
     lora = parser.add_argument_group("LoRA")
     lora.add_argument("--lora", metavar="SOURCE", help="a .safetensors file, a folder or a Hub repo id")
     lora.add_argument("--lora-scale", type=number(float, -100, 100), default=1.0, help=default)
+
+    precision = parser.add_argument_group("precision")
+    precision.add_argument("--fp8", action="store_true", help="large GEMMs in FP8, on Hopper")
+    precision.add_argument(
+        "--int8",
+        nargs="?",
+        const=True,
+        default=False,
+        choices=("linear", "attention"),
+        help="large GEMMs in INT8 and long attention in 8 bits, or one of the two",
+    )
+    precision.add_argument(
+        "--compare", action="store_true", help="run the stock model too, and write it to the left of ours"
+    )
 
     options.add_benchmark_flags(parser)
     memory = parser.add_argument_group("memory")
@@ -194,12 +209,30 @@ def generate_and_report(pipe: Any, args: argparse.Namespace, runtime: Runtime) -
     return videos
 
 
+def check_precision(args: argparse.Namespace, runtime: Runtime) -> None:
+    for flag in ("fp8", "int8", "compare"):
+        if getattr(args, flag) and not args.patch:
+            raise UsageError(f"--{flag}", "needs the kernels that --no-optimized-kernels turns off")
+        if getattr(args, flag) and flag != "compare" and runtime.dtype == torch.float32:
+            raise UsageError(f"--{flag}", "needs --dtype bfloat16 or float16")
+    if args.fp8 and args.int8 not in (False, "attention"):
+        raise UsageError("--int8", "must be `--int8 attention` beside --fp8: a GEMM has one format")
+
+
+def side_by_side(stock: Tensor, patched: Tensor) -> Tensor:
+    """Also reports how far apart the two are."""
+    error = (stock.float() - patched.float()).square().mean().item()
+    show("PSNR", f"{-10 * math.log10(error):.1f} dB" if error else "infinite: the two are the same")
+    return torch.cat([stock, patched], dim=-1)
+
+
 def main(args: argparse.Namespace) -> None:
     runtime = choose_runtime(args)
     if args.cpu_offload and not runtime.on_gpu:
         raise UsageError("--cpu-offload", "needs a GPU to offload from")
     if args.steps == 1 and not args.random_weights:
         raise UsageError("--steps", "must be at least 2: with one step, LTX-Video's schedule divides by zero")
+    check_precision(args, runtime)
     paths = mp4.output_paths(args.output, args.batch_size)
     write = mp4.find_writer()
     kernels = load_kernels(args.kernels_repo) if args.patch else None
@@ -208,11 +241,16 @@ def main(args: argparse.Namespace) -> None:
     show("Video", f"{args.batch_size} x {args.num_frames} frames of {args.width} x {args.height}")
     with advice_if_out_of_memory("--low-memory", "try it, or fewer or smaller frames"):
         pipe = load_pipeline(args, runtime)
-        if kernels is not None:
-            print(f"\n{kernels.patch(pipe)}\n", flush=True)
         if args.compile:
             pipe.transformer.compile_repeated_blocks()
+        if args.compare:
+            print("\nThe stock model, on the left:", flush=True)
+            stock = generate_and_report(pipe, args, runtime).cpu()
+        if kernels is not None:
+            print(f"\n{kernels.patch(pipe, fp8=args.fp8, int8=args.int8)}\n", flush=True)
         videos = generate_and_report(pipe, args, runtime).cpu()
+    if args.compare:
+        videos = side_by_side(stock, videos)
 
     if videos.isnan().any():
         raise UsageError("--dtype", f"the model gave NaNs in {runtime.dtype_name}, so nothing was written")

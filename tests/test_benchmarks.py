@@ -46,7 +46,17 @@ def test_every_family_is_timed_beside_its_peer(tmp_path):
     result = run("benchmarks", "family", "--output", str(tmp_path / "results.json"))
     assert result.returncode == 0, result.stdout + result.stderr
     saved = json.loads((tmp_path / "results.json").read_text())["results"]
-    assert [entry["peers"] for entry in saved.values()] == [["compiled"]] * 5 + [["eager"]] * 5
+    assert [entry["peers"] for entry in saved.values()] == [["compiled"]] * 2 + [["eager"]] * 5
+
+
+def test_every_precision_is_timed_beside_the_compiled_model(tmp_path):
+    filters = ("precision LTX-13B", "precision Wan", "precision Qwen", "precision FLUX.2", "precision Llama")
+    result = run("benchmarks", *filters, "int8 ", "--output", str(tmp_path / "results.json"))
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert (
+        len(re.findall(r"^precision .* compiled .* fp8 [\d.]+x .* int8 [\d.]+x", result.stdout, re.MULTILINE))
+        == 6
+    )
 
 
 def test_the_pipelines_parts_run(tmp_path):
@@ -56,7 +66,7 @@ def test_the_pipelines_parts_run(tmp_path):
 
 
 def test_the_error_of_8_bits_is_measured_beside_bf16s():
-    result = run("benchmarks.precision", "ltx-tiny")
+    result = run("benchmarks.accuracy", "ltx-tiny")
     stock, fp8, int8, _ = (float(each) for each in re.findall(r"error ([\d.]+)%", result.stdout))
     assert 0 < stock < fp8 < 3
     assert 0 < int8 < fp8

@@ -330,8 +330,10 @@ def _vary_constants(model: nn.Module) -> None:
             parameter.normal_(1.0, 0.1)
 
 
-def ltx_transformer(size: str, device: Device, dtype: torch.dtype) -> LTXVideoTransformer3DModel:
-    config = _sized(LTX_SIZES, size)
+def ltx_transformer(
+    size: str, device: Device, dtype: torch.dtype, **overrides: Any
+) -> LTXVideoTransformer3DModel:
+    config = {**_sized(LTX_SIZES, size), **overrides}
     with _drawing_weights(device, dtype):
         transformer = LTXVideoTransformer3DModel(**config)
         _vary_constants(transformer)

@@ -225,7 +225,20 @@ def test_a_gemm_that_is_switched_on_still_needs_the_hardware(k, paths, made_up):
     with torch.no_grad():
         assert rules.takes_our_gemm(half, 4096, 4096)
         assert not rules.takes_our_gemm(brain, 4096, 4096)
-        assert not rules.takes_fp8(half, 4096, 4096)
+        assert not rules.takes_8_bits("fp8", half, 4096, 4096)
+
+
+@pytest.mark.parametrize("major", [7, 8, 9, 10, 12])
+@torch.no_grad()
+def test_every_card_takes_int8_but_sm_100_only_if_it_wins(k, paths, made_up, major):
+    rules, half = k.dispatch.rules, SimpleNamespace(is_cuda=True, device=OTHER_GPU, dtype=torch.float16)
+    paths._majors[OTHER_GPU] = major
+    assert rules.takes_8_bits("int8", half, 4096, 4096) == (major != 10)
+    assert (rules.format_skip_reason("int8", OTHER_GPU) is None) == (major != 10)
+    assert major == 9 or "int8=True" in rules.format_skip_reason("fp8", OTHER_GPU)
+    for probes, is_taken in (([2.0], True), (["FAILED"], False)):
+        paths.choose(OTHER_GPU, made_up(OTHER_GPU, int8=probes).verdicts)
+        assert rules.takes_8_bits("int8", half, 4096, 4096) == is_taken
 
 
 def test_compiled_code_follows_the_choice(k, paths, made_up):

@@ -96,6 +96,34 @@ def test_patched_and_stock_draw_the_same_video(tmp_path, device):
     assert distance(patched, stock) < distance(patched, reseeded) / 2
 
 
+def test_a_comparison_has_the_stock_video_on_the_left(tmp_path, device):
+    path, arguments = tmp_path / "out.mp4", (*TINY, "--device", device, "--warmup-iterations", 0)
+    arguments = (*arguments, "--dtype", "bfloat16", "--output", path)
+    run_here(SCRIPT, *arguments, "--no-optimized-kernels").succeeded()
+    stock = read_video(path)[0]
+    output = run_here(SCRIPT, *arguments, "--compare", "--int8", "linear").succeeded()
+    left, right = np.split(read_video(path)[0], 2, axis=2)
+    assert "Large GEMMs run in INT8" in output
+    assert output.count("Throughput") == 2
+    assert figure(output, "PSNR") > 25
+    assert max(distance(left, stock), distance(right, stock)) < distance(stock[::-1], stock) / 2
+
+
+@pytest.mark.parametrize(
+    ("flag", "others"),
+    [
+        ("--compare", ["--no-optimized-kernels"]),
+        ("--int8", ["--fp8", "--dtype", "bfloat16"]),
+        ("--fp8", ["--dtype", "float32"]),
+    ],
+)
+def test_a_precision_that_cannot_be_had_is_named(tmp_path, flag, others):
+    assert (
+        f"argument {flag}: "
+        in run_here(SCRIPT, *TINY, flag, *others, "--output", tmp_path / "out.mp4").stderr
+    )
+
+
 def test_a_checkpoint_follows_the_prompt(tmp_path, checkpoint, device):
     path, arguments = tmp_path / "out.mp4", ("--model", checkpoint, *SMALL, "--device", device)
     fox = frames_of(path, *arguments, "--prompt", "fox " * 100, "--guidance-scale", 50)

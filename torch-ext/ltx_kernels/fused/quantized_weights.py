@@ -65,7 +65,8 @@ def looking_ahead(format: Format, layers: list[nn.Linear]) -> contextlib.Abstrac
             k = layer.weight.shape[1]
             group = [each for each in waiting[:WINDOW] if each.weight.shape[1] == k and each not in ready]
             weights = [each.weight for each in group]
-            parts = (stacked.split(list(map(len, weights))) for stacked in format.quantize_stack(weights))
+            stacks = (each for each in format.quantize_stack(weights) if len(each))  # INT8 has no norms
+            parts = (each.split(list(map(len, weights))) for each in stacks)
             ready.update(zip(group, map(Weight, *parts)))
         return ready.pop(waiting.pop(0))
 
