@@ -66,9 +66,8 @@ def vision_attention(kernels: ModuleType, device: str) -> None:
     errors = []
     for layer in dinov2.attention_inputs():
         heads = [each.to(device) for each in layer]
-        exact = scaled_dot_product_attention(*(each.float().transpose(1, 2) for each in heads)).transpose(
-            1, 2
-        )
+        q, k, v = (each.float().transpose(1, 2) for each in heads)
+        exact = scaled_dot_product_attention(q, k, v).transpose(1, 2)
         errors.append(relative_error(kernels.attention(*heads, int8=True), exact))
     print(f"{dinov2.CHECKPOINT}, attention in 8 bits, layer by layer:", *(f"{each:.2%}" for each in errors))
     print(f"  mean {statistics.mean(errors):.2%}, worst {max(errors):.2%}")

@@ -21,7 +21,7 @@ MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 @torch.no_grad()
 def attention_inputs() -> list[tuple[Tensor, ...]]:
     """Each layer's q, k and v as bf16 `[1, S, H, D]`, for matplotlib's sample portrait of Grace Hopper."""
-    image = Image.open(cbook.get_sample_data("grace_hopper.jpg")).resize((SIDE, SIDE))
+    image = Image.open(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))).resize((SIDE, SIDE))
     pixels = torch.from_numpy((numpy.asarray(image) / 255 - MEAN) / DEVIATION).float().permute(2, 0, 1)
     model: Any = AutoModel.from_pretrained(CHECKPOINT, dtype=torch.float32, attn_implementation="sdpa")
     sdpa = functional.scaled_dot_product_attention

@@ -129,6 +129,13 @@ struct RopeParams {
 
 Status rope(const RopeParams& params, Stream stream);
 
+constexpr int kMaxWideRopeWidth = 8192;
+
+// As `rope` with its norm, but that spans all of a token's heads, and so do the weights. The tables hold one
+// value a pair, in either pairing, and have q's dtype or fp32. q and any k have one shape and 16 bits, halves
+// of whole vectors, and at most kMaxWideRopeWidth columns. Every input is vectorizable.
+Status wide_norm_rope(const RopeParams& params, Stream stream);
+
 // Adjacent pair i of an axis of width d turns by position * theta^(-2i/d).
 struct Rope3dParams {
   Shape shape;  // (batch, token, head)

@@ -179,14 +179,12 @@ def test_wrong_arguments(k, name, value):
 def test_the_command_fails_with_a_broken_install(k, tmp_path):
     package = shutil.copytree(Path(k.__file__).parent, tmp_path / "ltx_kernels")
     with (package / "ops" / "quantized.py").open("a") as file:
-        file.write(
-            "\nrounded = lambda scaled, dtype: (-scaled if dtype == E4M3 else scaled.round()).to(dtype)\n"
-        )
+        file.write("\nrounded = lambda scaled, dtype: (scaled / 2).to(dtype)\n")
     settings = (PROJECT_ROOT / "pyproject.toml").read_text()
     module, function = re.search(r'^ltx-kernels = "(.+):(.+)"', settings, re.MULTILINE).groups()
     launcher = f"import sys, {module}; sys.exit({module}.{function}())"
     result = python("-c", launcher, "selftest", "--device", "cpu", cwd=tmp_path, check=False)
-    assert "FAILED: fp8." in result.stdout
+    assert "FAILED: fp8, int8." in result.stdout
     assert result.returncode == 1
 
 

@@ -164,15 +164,23 @@ def test_training_does_not_use_it_and_the_latest_call_decides(k, where, half, su
     assert torch.equal(subject.run(ours, where), subject.run(plain, where))
 
 
-def test_no_weight_is_kept_and_a_short_step_is_replayed(k, where, half, replays):  # noqa: F811
+def test_a_short_step_is_replayed_on_the_current_weights(k, where, half, replays):  # noqa: F811
     model = int8_copy(k, LTX.build(where, half))
     results = [LTX.run(model, where, 11) for _ in range(3)]
     assert len(replays) == (where == "cpu" or is_hopper())
     assert torch.equal(results[0], results[2])
     model.transformer_blocks[0].ff.net[2].weight.data *= 30
     assert torch.equal(LTX.run(model, where, 11), LTX.run(copy.deepcopy(model), where, 11))
-    gc.collect()
-    assert not any(type(each) is torch.Tensor and each.dtype == torch.int8 for each in gc.get_objects())
+
+
+def test_no_weight_is_kept(k, where, half):
+    def live_int8_tensors():
+        gc.collect()
+        return sum(type(each) is torch.Tensor and each.dtype == torch.int8 for each in gc.get_objects())
+
+    model, before = int8_copy(k, LLAMA.build(where, half)), live_int8_tensors()
+    LLAMA.run(model, where)
+    assert live_int8_tensors() == before
 
 
 def test_it_compiles_whole(k, where, half):

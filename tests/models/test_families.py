@@ -39,9 +39,9 @@ GEMMS = {"linear", "linear_qkv", "attention"}
 # The ops that run in every dtype, and those that a GPU takes in 16 bits alone.
 OPS = {
     FLUX: ({"adaln", "norm_rope_qk", "gated_add"}, GEMMS),
-    LTX2: ({"adaln", "rmsnorm", "rope", "rope_qk"}, {*GEMMS, "linear_kv"}),
+    LTX2: ({"adaln", "rmsnorm"}, {*GEMMS, "linear_kv", "wide_norm_rope"}),
     Ltx2("ltx2", rope_type="interleaved"): ({"adaln", "rope", "norm_rope_qk"}, GEMMS),
-    **dict.fromkeys((WAN, WAN_I2V, VACE), ({"adaln", "rmsnorm", "rope_qk"}, {*GEMMS, "linear_kv"})),
+    **dict.fromkeys((WAN, WAN_I2V, VACE), ({"adaln", "rmsnorm"}, {*GEMMS, "linear_kv", "wide_norm_rope"})),
     **dict.fromkeys((QWEN_IMAGE, QWEN_EDIT), ({"adaln", "norm_rope_qk"}, GEMMS)),
     FLUX2: ({"adaln", "norm_rope_qk", "gated_add"}, {*GEMMS, "linear_glu"}),
     DIT: ({"adaln"}, GEMMS),

@@ -12,7 +12,7 @@ from tests.ops.probes import Calls
 
 LAYERS = 2
 # Of a block. The plain GEMMs are both attentions' outputs, the queries for the text, and the MLP.
-BLOCK = {"linear_qkv": 1, "rope_qk": 1, "linear_kv": 1, "rmsnorm": 4, "attention": 2, "linear": 5}
+BLOCK = {"linear_qkv": 1, "wide_norm_rope": 1, "linear_kv": 1, "rmsnorm": 2, "attention": 2, "linear": 5}
 EMBEDDINGS = {"product": 6, "activation": 3}  # and the final projection
 
 

@@ -27,6 +27,7 @@ constexpr std::pair<const char*, int64_t> kLimits[] = {
     {"rowwise.max_piece_elements", rowwise::kMaxPieceElements},
     {"rowwise.max_quantized_width", rowwise::kMaxQuantizedWidth},
     {"rowwise.max_stacked_matrices", rowwise::kMaxStackedMatrices},
+    {"rowwise.max_wide_rope_width", rowwise::kMaxWideRopeWidth},
     {"rotation_block", kRotationBlock},
     {"vector_bytes", kVectorBytes},
 };

@@ -98,7 +98,8 @@ def parameters_of(layers: Sequence[Linear], in_fp8: bool = False) -> Sequence[An
     if len(layers) == 1 and layers[0].compute_dtype is None:
         return layers[0][:2]
     parameters: list[Any] = []
-    stored, dtype = [], None
+    stored: list[int] = []
+    dtype = None
     for weight, bias, _, compute_dtype, _ in layers:
         if compute_dtype is not None and not (in_fp8 and _feeds_fp8(weight)):
             dtype = compute_dtype

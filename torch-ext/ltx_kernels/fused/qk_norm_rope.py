@@ -1,4 +1,4 @@
-"""The norms of q and k, and RoPE, in one kernel where they span the same columns."""
+"""The norms of q and k, and RoPE, in one kernel."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..ops import rope as ops
 from ..ops.checks import can_broadcast
-from ..patching.guards import are_alike, are_beside, is_plain_tensor
+from ..patching.guards import are_alike, are_beside, is_plain_tensor, needs_gradients
 from ..patching.pending import Activation, like, value
 from .children import call
 from .norm_modulate import fusable_rms
@@ -20,7 +20,7 @@ PREPARED = "prepared_for_rope"
 
 
 class Rope(NamedTuple):
-    """Tables that broadcast to `[B, S, H, span]`. Interleaved ones may hold one value a pair."""
+    """Tables that broadcast to `[B, S, H, span]`. They may hold one value a pair."""
 
     cos: Tensor
     sin: Tensor
@@ -46,22 +46,19 @@ def prepare_pairs(table: Tensor, source: Tensor) -> Tensor:
     return table
 
 
-def _for_both_halves(table: Tensor) -> Tensor:
-    return torch.cat([table.transpose(1, 2)] * 2, dim=-1)
-
-
 def rope_of_halves(cos: Any, sin: Any) -> Rope | None:
     """From `[B, H, S, head_dim / 2]` tables."""
     if cos.dim() != 4 or cos.shape != sin.shape:
         return None
-    tables = [
-        getattr(each, PREPARED) if hasattr(each, PREPARED) else _for_both_halves(each) for each in (cos, sin)
-    ]
-    return Rope(tables[0], tables[1], 2 * cos.shape[-1], False)
+    if hasattr(cos, PREPARED) and hasattr(sin, PREPARED):
+        return Rope(getattr(cos, PREPARED), getattr(sin, PREPARED), 2 * cos.shape[-1], False)
+    return Rope(cos.transpose(1, 2), sin.transpose(1, 2), 2 * cos.shape[-1], False)
 
 
 def prepare_halves(table: Tensor) -> Tensor:
-    setattr(table, PREPARED, _for_both_halves(table))
+    """The ops with gradients want a value for each half, and every layer would save a copy of its own."""
+    if torch.is_grad_enabled():
+        setattr(table, PREPARED, table.transpose(1, 2).tile(2))
     return table
 
 
@@ -127,12 +124,59 @@ def _rotate(x: Tensor, rope: Rope) -> Tensor:
     return rotate(_promoted(x, rope), rope.cos, rope.sin, rope.interleaved)
 
 
+def _for_both_halves(rope: Rope) -> Rope:
+    if rope.interleaved or rope.cos.shape[-1] == rope.span:
+        return rope
+    return rope._replace(cos=rope.cos.tile(2), sin=rope.sin.tile(2))
+
+
+def _with_wide_norms(norms: list[nn.Module], inputs: list[Tensor], rope: Rope) -> list[Tensor] | None:
+    """For one or two `[B, S, width]` tensors of one shape. None if the kernel does not take them."""
+    first, found = inputs[0], [fusable_rms(norm, x) for norm, x in zip(norms, inputs)]
+    weights = [each.weight for each in found if each is not None]
+    if (
+        found[0] is None
+        or any(each is None or each.eps != found[0].eps for each in found)
+        or not ops.supports_wide_norm(first.dtype, first.shape[2], rope.span, rope.cos, rope.sin)
+        or not are_alike(*inputs, *weights)
+        or needs_gradients(*inputs, *weights, rope.cos, rope.sin)
+    ):
+        return None
+    query, key = [*(_spans(each, rope.span) for each in inputs), None][:2]
+    terms = (*[*weights, None][:2], rope.cos, rope.sin, found[0].eps, rope.interleaved)
+    return list(ops.wide_norm_rope(query, key, *terms)[: len(inputs)])
+
+
+def _norm_and_rotate(norms: list[nn.Module], x: Tensor, rope: Rope) -> Tensor:
+    """One of q and k, with its norm if it has one."""
+    fused = _with_wide_norms(norms, [x], rope) if norms and _has_wide_norm(x, rope) else None
+    if fused is not None:
+        return fused[0]
+    return _rotate(value(call(norms[0], x)) if norms else x, _for_both_halves(rope))
+
+
+def _has_wide_norm(x: Tensor, rope: Rope) -> bool:
+    return x.dim() == 3 and x.shape[2] > rope.span and not rope.promotes
+
+
 def qk_norm_rope(
     norms: list[nn.Module], query: Tensor, key: Tensor, rope: Rope | None, key_rope: Rope | None = None
 ) -> tuple[Tensor, Tensor]:
     """q and k come as their norms take them, `[B, S, width]` or `[B, S, H, D]`; they may leave as either."""
-    is_shared = key_rope is None and query.shape[:2] == key.shape[:2]
-    if rope is not None and is_shared and norms and query.shape[-1] == rope.span and are_alike(query, key):
+    if rope is None:
+        if norms:
+            query = value(call(norms[0], query))
+            key = value(call(norms[1], key))
+        return query, key
+    if key_rope is not None or query.shape[:2] != key.shape[:2]:
+        query = _norm_and_rotate(norms[:1], query, rope)
+        return query, _norm_and_rotate(norms[1:], key, rope if key_rope is None else key_rope)
+    if norms and _has_wide_norm(query, rope) and query.shape == key.shape:
+        both = _with_wide_norms(norms, [query, key], rope)
+        if both is not None:
+            return both[0], both[1]
+    rope = _for_both_halves(rope)
+    if norms and query.shape[-1] == rope.span and are_alike(query, key):
         first, second = fusable_rms(norms[0], query), fusable_rms(norms[1], key)
         keeps_dtype = not rope.promotes or rope.cos.dtype == query.dtype
         if first is not None and second is not None and first.eps == second.eps and keeps_dtype:
@@ -143,8 +187,6 @@ def qk_norm_rope(
     if norms:
         query = value(call(norms[0], query))
         key = value(call(norms[1], key))
-    if rope is None:
-        return query, key
-    if is_shared and are_alike(query, key):
+    if are_alike(query, key):
         return ops.rope_qk(_promoted(query, rope), _promoted(key, rope), rope.cos, rope.sin, rope.interleaved)
-    return _rotate(query, rope), _rotate(key, rope if key_rope is None else key_rope)
+    return _rotate(query, rope), _rotate(key, rope)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..dispatch import limits
 from . import checks
 from .norms import norm_backward, norm_gradient, normalize
-from .registration import Backward, backward_op, like_first_two, op
+from .registration import Backward, backward_op, inference_op, like_first_two, op
 
 
 def _check_heads(x: Tensor) -> None:
@@ -175,6 +175,49 @@ def norm_rope_qk(
         _rotate(normalize(q, q_weight, eps), cos, sin, interleaved).to(q.dtype),
         _rotate(normalize(k, k_weight, eps), cos, sin, interleaved).to(k.dtype),
     )
+
+
+def supports_wide_norm(dtype: torch.dtype, width: int, head_dim: int, cos: Tensor, sin: Tensor) -> bool:
+    return (
+        dtype in (torch.float16, torch.bfloat16)
+        and head_dim % limits.VECTOR_BYTES == 0
+        and width <= limits.MAX_WIDE_ROPE_WIDTH
+        and cos.dtype == sin.dtype
+        and cos.dtype in (dtype, torch.float32)
+        and 2 * cos.shape[-1] == head_dim
+    )
+
+
+def _like_queries_and_keys(q: Tensor, k: Tensor | None, *_: object) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(0 if k is None else k.shape)
+
+
+@inference_op(_like_queries_and_keys)
+def wide_norm_rope(
+    q: Tensor,
+    k: Tensor | None,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float,
+    interleaved: bool,
+) -> tuple[Tensor, Tensor]:
+    """As `norm_rope_qk` with norms that span the heads. The tables hold one value a pair."""
+    is_supported = q.dim() == 4 and supports_wide_norm(q.dtype, q.shape[2] * q.shape[3], q.shape[3], cos, sin)
+    checks.require(is_supported, "q", "be 16-bit heads that the kernel and the tables fit")
+    checks.require(k is None or k.shape == q.shape, "k", "have the shape of q")
+    if not interleaved:
+        cos, sin = cos.tile(2), sin.tile(2)
+
+    def rotated(x: Tensor, weight: Tensor | None) -> Tensor:
+        for name, each in (("k", x), ("weight", q if weight is None else weight)):
+            checks.same_dtype(name, each, q)
+        return _rotate(normalize(x.flatten(2), weight, eps).reshape(x.shape), cos, sin, interleaved).to(
+            x.dtype
+        )
+
+    return rotated(q, q_weight), q.new_empty(0) if k is None else rotated(k, k_weight)
 
 
 @op()

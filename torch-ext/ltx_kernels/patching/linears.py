@@ -76,8 +76,9 @@ def _casting_hook(module: nn.Module, name: str) -> Any:
             methods.append(link.forward.func.__func__)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise Unreadable(HOOKED) from None
+    cls: Any = type(hook)
     if not (
-        _is_stock_hook(name, type(hook), *methods)
+        _is_stock_hook(name, cls, *methods)
         and source_of(forward.func) == _HOOKS
         and cell.cell_contents is link  # a deep copy still runs the original's
         and forward.args == (module,)
