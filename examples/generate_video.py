@@ -1,21 +1,21 @@
-"""Generates videos with LTX-Video, and reports the time and the peak memory."""
+"""Generates videos with LTX-Video, LTX-2 or Wan, and reports the time and the peak memory."""
 
 import argparse
 import math
 import statistics
 import sys
-from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from examples import mp4, options
-from examples.checkpoints import find_checkpoint
+from examples.checkpoints import Checkpoint, find_checkpoint
 from examples.options import UsageError, number, summary
 from examples.runtime import (
     Runtime,
@@ -26,6 +26,7 @@ from examples.runtime import (
     show,
     show_setup,
 )
+from examples.video_models import LTX, LTX2, VideoModel, complete_arguments, model_of
 
 DEFAULT_MODEL = "Lightricks/LTX-Video"
 DEFAULT_PROMPT = (
@@ -34,50 +35,33 @@ DEFAULT_PROMPT = (
 )
 DEFAULT_NEGATIVE_PROMPT = "worst quality, inconsistent motion, blurry, jittery, distorted"
 
-# The VAE packs 32 x 32 pixels into a token, and 8 frames after the first.
-PIXELS_PER_TOKEN = 32
-FRAMES_PER_TOKEN = 8
 WARMUP_STEPS = 2
 
 
-def on_grid(step: int, offset: int) -> Callable[[str], int]:
-    """Parses a positive `step * n + offset`. The pipeline would round a frame count down in silence."""
-
-    def integer(text: str) -> int:
-        value = int(text)
-        if value > 0 and value % step == offset:
-            return value
-        below = max(value - (value - offset) % step, offset or step)
-        rule = f"a multiple of {step}" + (f" plus {offset}" if offset else "")
-        raise argparse.ArgumentTypeError(
-            f"LTX-Video needs {rule}, got {value}; try {below} or {below + step}"
-        )
-
-    return integer
+def picture(path: str) -> Image.Image:
+    try:
+        return Image.open(path).convert("RGB")
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {path}: {summary(error)}") from error
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     options.add_model_flags(parser, DEFAULT_MODEL, ("tiny", "2b", "13b"))
     default = "default: %(default)s"
-    side = f"a multiple of {PIXELS_PER_TOKEN} ({default})"
 
-    video = parser.add_argument_group("video")
+    video = parser.add_argument_group(
+        "video", "Sizes, steps, guidance and frame rate default to the model's own."
+    )
     video.add_argument("--prompt", default=DEFAULT_PROMPT, help="long, literal descriptions work best")
     video.add_argument("--negative-prompt", default=DEFAULT_NEGATIVE_PROMPT, help=default)
-    video.add_argument(
-        "--num-frames",
-        type=on_grid(FRAMES_PER_TOKEN, 1),
-        default=161,
-        help=f"a multiple of {FRAMES_PER_TOKEN} plus 1 ({default})",
-    )
-    video.add_argument("--height", type=on_grid(PIXELS_PER_TOKEN, 0), default=512, help=side)
-    video.add_argument("--width", type=on_grid(PIXELS_PER_TOKEN, 0), default=704, help=side)
-    video.add_argument("--steps", type=number(int, 1), default=50, help=f"denoising steps ({default})")
-    video.add_argument(
-        "--guidance-scale", type=number(float, 1), default=3.0, help=f"1 turns guidance off ({default})"
-    )
-    video.add_argument("--fps", type=number(int, 1, 1000), default=25, help=default)
+    video.add_argument("--image", type=picture, help="a file with the first frame")
+    video.add_argument("--num-frames", type=int, help="a multiple of 8 plus 1; for Wan, of 4 plus 1")
+    for side in ("--height", "--width"):
+        video.add_argument(side, type=int, help="a multiple of 32; for most Wan models, of 16")
+    video.add_argument("--steps", type=number(int, 1), help="denoising steps")
+    video.add_argument("--guidance-scale", type=number(float, 1), help="1 turns guidance off")
+    video.add_argument("--fps", type=number(int, 1, 1000))
     options.add_seed_flag(video)
     video.add_argument(
         "--output",
@@ -128,23 +112,34 @@ def load_lora(pipe: Any, source: str, scale: float) -> None:
     show("LoRA", f"{source}, at {scale:g}")
 
 
-def load_pipeline(args: argparse.Namespace, runtime: Runtime) -> Any:
-    offloads = args.cpu_offload or (args.low_memory and runtime.on_gpu)
-    if args.random_weights:
+def transformers_of(pipe: Any) -> list[Any]:
+    return [
+        part for name, part in pipe.components.items() if name.startswith("transformer") and part is not None
+    ]
+
+
+def load_pipeline(args: argparse.Namespace, runtime: Runtime, checkpoint: Checkpoint | None) -> Any:
+    import diffusers
+
+    cls, offloads = (
+        getattr(diffusers, args.pipeline),
+        args.cpu_offload or (args.low_memory and runtime.on_gpu),
+    )
+    if checkpoint is None:
         from tools.random_models import ltx_pipeline
 
         show("Model", f"LTX-Video {args.random_weights} with random weights: no prompt, and noise as output")
-        pipe = ltx_pipeline(args.random_weights, "cpu" if offloads else runtime.device, runtime.dtype)
+        pipe = ltx_pipeline(args.random_weights, "cpu" if offloads else runtime.device, runtime.dtype, cls)
     else:
-        checkpoint = find_checkpoint(args.model, "model_index.json")
         show("Model", checkpoint.description)
-        from diffusers import LTXPipeline
-
-        pipe = checkpoint.load(LTXPipeline, dtype=runtime.dtype)
+        vae_dtype = runtime.dtype if args.kind.is_ltx else torch.float32
+        pipe = checkpoint.load(cls, dtype={"vae": vae_dtype, "default": runtime.dtype})
     if args.lora is not None:
         load_lora(pipe, args.lora, args.lora_scale)
-    if args.low_memory:  # after the LoRA, which it leaves in 16 bits
-        pipe.transformer.enable_layerwise_casting(torch.float8_e4m3fn, runtime.dtype)
+    for transformer in (
+        transformers_of(pipe) if args.low_memory else ()
+    ):  # after the LoRA, which stays in 16 bits
+        transformer.enable_layerwise_casting(torch.float8_e4m3fn, runtime.dtype)
     pipe.vae.enable_slicing()  # a batch then needs no more memory to decode than one video
     if args.vae_tiling or args.low_memory:
         pipe.vae.enable_tiling()
@@ -155,8 +150,13 @@ def load_pipeline(args: argparse.Namespace, runtime: Runtime) -> Any:
 
 
 def prompt_arguments(pipe: Any, args: argparse.Namespace) -> dict[str, Any]:
+    if not args.random_weights and args.batch_size == 1:  # VACE takes no list
+        return {"prompt": args.prompt, "negative_prompt": args.negative_prompt}
     if not args.random_weights:
-        return {"prompt": [args.prompt] * args.batch_size, "negative_prompt": args.negative_prompt}
+        return {
+            "prompt": [args.prompt] * args.batch_size,
+            "negative_prompt": [args.negative_prompt] * args.batch_size,
+        }
     from tools.random_models import prompt_embeddings
 
     return {name: torch.cat([value] * args.batch_size) for name, value in prompt_embeddings(pipe).items()}
@@ -172,21 +172,24 @@ def generate(
         step_ends.append(runtime.clock())
         return {}
 
+    kind: VideoModel = args.kind
+    generators = [torch.Generator().manual_seed(args.seed + index) for index in range(args.batch_size)]
+    extras = {"frame_rate": args.fps} if kind.is_ltx else {}
+    if args.image is not None:
+        extras["image"] = args.image
     pipe.set_progress_bar_config(desc=label, unit="step")
     output = pipe(
         **prompt_arguments(pipe, args),
         num_frames=args.num_frames,
         height=args.height,
         width=args.width,
-        frame_rate=args.fps,
         num_inference_steps=steps,
         guidance_scale=args.guidance_scale,
-        generator=[torch.Generator().manual_seed(args.seed + index) for index in range(args.batch_size)],
-        # For the VAEs of 0.9.1 and later, which take the last denoising step themselves.
-        decode_timestep=0.05,
-        decode_noise_scale=0.025,
+        generator=generators if args.batch_size > 1 else generators[0],
         callback_on_step_end=on_step_end,
         output_type="pt",
+        **kind.call_arguments,
+        **extras,
     )
     return output.frames, step_ends
 
@@ -230,19 +233,22 @@ def main(args: argparse.Namespace) -> None:
     runtime = choose_runtime(args)
     if args.cpu_offload and not runtime.on_gpu:
         raise UsageError("--cpu-offload", "needs a GPU to offload from")
-    if args.steps == 1 and not args.random_weights:
-        raise UsageError("--steps", "must be at least 2: with one step, LTX-Video's schedule divides by zero")
     check_precision(args, runtime)
     paths = mp4.output_paths(args.output, args.batch_size)
     write = mp4.find_writer()
     kernels = load_kernels(args.kernels_repo) if args.patch else None
+    checkpoint = None if args.random_weights else find_checkpoint(args.model, "model_index.json")
+    args.kind = LTX if checkpoint is None else model_of(checkpoint)
+    args.pipeline = complete_arguments(args, args.kind)
 
     show_setup(runtime, args)
     show("Video", f"{args.batch_size} x {args.num_frames} frames of {args.width} x {args.height}")
+    if args.kind is LTX2:
+        show("Note", "the sound is not written")
     with advice_if_out_of_memory("--low-memory", "try it, or fewer or smaller frames"):
-        pipe = load_pipeline(args, runtime)
-        if args.compile:
-            pipe.transformer.compile_repeated_blocks()
+        pipe = load_pipeline(args, runtime, checkpoint)
+        for transformer in transformers_of(pipe) if args.compile else ():
+            transformer.compile_repeated_blocks()
         if args.compare:
             print("\nThe stock model, on the left:", flush=True)
             stock = generate_and_report(pipe, args, runtime).cpu()

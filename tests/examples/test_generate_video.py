@@ -151,12 +151,9 @@ def test_offload_draws_the_same_video(tmp_path, checkpoint):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (("--height", 500), "multiple of 32, got 500; try 480 or 512"),
-        (("--width", 0), "try 32 or 64"),
-        (("--width", "wide"), "invalid integer"),
-        (("--num-frames", 48), "multiple of 8 plus 1, got 48; try 41 or 49"),
+        (("--width", "wide"), "invalid int"),
+        (("--image", "folder.mp4"), "cannot read folder.mp4"),
         (("--steps", 0), "at least 1"),
-        (("--steps", 1), "at least 2"),
         (("--batch-size", 0), "at least 1"),
         (("--warmup-iterations", -1), "at least 0"),
         (("--guidance-scale", "nan"), "at least 1"),
@@ -176,6 +173,21 @@ def test_bad_input_is_named(k, arguments, words, tmp_path, monkeypatch):
     blamed = [word for word in arguments if str(word).startswith("--")][-1]
     run_here(SCRIPT, "--model", "./missing", *arguments).assert_blames(blamed, words)
     assert [path.name for path in tmp_path.iterdir()] == ["folder.mp4"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("--height", 500), "multiple of 32, got 500; try 480 or 512"),
+        (("--width", 0), "try 32 or 64"),
+        (("--num-frames", 48), "multiple of 8 plus 1, got 48; try 41 or 49"),
+        (("--steps", 1), "at least 2"),
+    ],
+)
+def test_what_the_model_does_not_take_is_named_before_it_loads(checkpoint, arguments, words, tmp_path):
+    result = run_here(SCRIPT, "--model", checkpoint, *arguments, "--output", tmp_path / "out.mp4")
+    result.assert_blames(arguments[0], words)
+    assert result.stdout == ""
 
 
 def test_offload_needs_a_gpu():
