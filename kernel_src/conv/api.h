@@ -42,6 +42,41 @@ struct PadParams : VideoSum {
 
 Status pad_frames(const PadParams& params, Stream stream);
 
+// A video with gaps between its pixels, such as the first channels of a wider one.
+struct Pixels : Video {
+  int64_t pixel_stride = 0;
+};
+
+// The values of `PadParams`, in a video of another shape.
+struct GatherParams {
+  Dtype dtype = Dtype::kFloat32;
+  int64_t samples = 0, frames = 0, height = 0, width = 0, channels = 0;  // of x
+  Pixels x, residual;
+  Video bias, weight, scale, shift;
+  bool normalized = false;
+  float eps = 0.0f;
+
+  int before = 0, after = 0;
+  bool repeats_first = true;  // if not, the frames before are zeros and then the history
+  Pixels history;
+  int history_frames = 0;
+
+  int border = 0;            // 1 reflects a pixel around each frame, which must be at least 2 x 2
+  int zoom = 0;              // 1 repeats each pixel 2 x 2 times
+  int64_t out_channels = 0;  // those past x's are zeros
+
+  void* sum = nullptr;   // optional, and not with a zoom
+  void* tail = nullptr;  // the last frames of `out` once more, with x's channels
+  int tail_frames = 0;
+  void* out = nullptr;
+
+  int64_t out_frames() const { return before + frames + after; }
+  int64_t out_height() const { return (height << zoom) + 2 * border; }
+  int64_t out_width() const { return (width << zoom) + 2 * border; }
+};
+
+Status gather_pixels(const GatherParams& params, Stream stream);
+
 // Channel 8c + 4t + 2h + w of a pixel of the sum becomes channel c of pixel (t, h, w) of a 2 x 2 x 2 block;
 // the first frame of the result is dropped. The residual's channels repeat to fill x's.
 struct DepthToSpaceParams : VideoSum {

@@ -1,29 +1,9 @@
 // All that lies between two convolutions of a video autoencoder, in one pass.
-#include "conv/video.cuh"
+#include "conv/pixel_block.cuh"
 #include "device/activation.cuh"
 
 namespace ltx::conv {
 namespace {
-
-constexpr int kMaxThreads = kMaxChannels / kVectorLanes<float>;
-constexpr int kResidentThreads = 1024;  // of an SM: fewer keep too few bytes in flight
-constexpr int kPixels = 4;  // of a thread: they share its parameters, and their loads are in flight together
-
-// Each reduction needs a slot of its own.
-template <int kCount>
-__device__ __forceinline__ void wide_row_sums(float (&values)[kPixels]) {
-  if constexpr (kCount > 1) wide_row_sums<kCount - 1>(values);
-  values[kCount - 1] = row_sum<kCount>(values[kCount - 1]);
-}
-
-// The large tensors have few channels. There, the pixels' shuffles overlap instead of queueing.
-__device__ __forceinline__ void row_sums(float (&values)[kPixels]) {
-  if (blockDim.x > kWarpSize) return wide_row_sums<kPixels>(values);
-#pragma unroll 1
-  for (unsigned distance = blockDim.x / 2; distance > 0; distance /= 2) {
-    for_each<kPixels>([&](int i) { values[i] += __shfl_xor_sync(kFullWarp, values[i], distance); });
-  }
-}
 
 // threadIdx.x picks a vector of channels and threadIdx.y a pixel. Threads past either end repeat the last
 // one, and write nothing.
@@ -103,9 +83,7 @@ Status pad_frames(const PadParams& p, Stream stream) {
   if (p.channels > kMaxChannels || pixels > std::numeric_limits<int32_t>::max()) {
     return {"the frames are too large"};
   }
-  const int vectors = p.channels / vector_lanes(p.dtype);
-  const int across = vectors <= kWarpSize ? 1 << ceil_log2(vectors) : round_up(vectors, kWarpSize);
-  const dim3 block(across, std::max(1, kThreads / across));
+  const dim3 block = pixel_block(p.channels, p.dtype);
   const float inverse_channels = 1.0 / p.channels;
 
   return dispatch_dtype(p.dtype, [&](auto element) {

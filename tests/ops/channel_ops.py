@@ -29,6 +29,31 @@ def norm_pad_frames(x, bias, residual, weight, scale, shift, eps, before, after,
     return _padded(F.silu(y), before, after), total if return_sum else x.new_empty(0)
 
 
+def _activated(x, bias, residual, weight, scale, shift, eps, normalized, return_sum):
+    activated, total = norm_pad_frames(x, bias, residual, weight, scale, shift, eps, 0, 0, True)
+    return activated if normalized else total, total if return_sum else x.new_empty(0)
+
+
+def reflect_pad(x, bias, residual, weight, scale, shift, eps, normalized, before, after, return_sum):
+    y, total = _activated(x, bias, residual, weight, scale, shift, eps, normalized, return_sum)
+    reflected = F.pad(y.movedim(-1, 1), (1, 1, 1, 1, 0, 0), mode="reflect").movedim(1, -1)
+    return _padded(reflected, before, after), total
+
+
+def prepend_frames(
+    x, bias, residual, history, weight, eps, normalized, before, tail_frames, channels, return_sum
+):
+    y, total = _activated(x, bias, residual, weight, None, None, eps, normalized, return_sum)
+    y = y if history is None else torch.cat([history, y], dim=1)
+    y = F.pad(y, (0, 0, 0, 0, 0, 0, before + x.shape[1] - y.shape[1], 0))
+    return F.pad(y, (0, channels - x.shape[-1])), total, y[:, y.shape[1] - tail_frames :]
+
+
+def double_pixels(x, bias, residual):
+    rows, columns = (torch.arange(2 * size, device=x.device) // 2 for size in x.shape[2:4])
+    return _added(x, bias, residual)[:, :, rows[:, None], columns]
+
+
 def depth_to_space(x, bias, residual):
     batch, frames, height, width, channels = x.shape
     if residual is not None:
@@ -51,18 +76,27 @@ def group_norm(x, offset, weight, bias, groups, eps, silu):
 
 FORMULAS = {
     each.__name__: each
-    for each in (pad_frames, norm_pad_frames, depth_to_space, transpose_filters, group_norm)
+    for each in (
+        *(pad_frames, norm_pad_frames, reflect_pad, prepend_frames, double_pixels),
+        *(depth_to_space, transpose_filters, group_norm),
+    )
 }
 EMULATED = Emulated(
     list(FORMULAS),
     [
         "torch-ext/bindings/conv.cpp",
-        *(f"kernel_src/conv/{name}.cu" for name in ("pad_frames", "depth_to_space", "filters", "group_norm")),
+        *(
+            f"kernel_src/conv/{name}.cu"
+            for name in ("pad_frames", "gather_pixels", "depth_to_space", "filters", "group_norm")
+        ),
     ],
 )
 SHAPES = {
     "pad_frames": (2, 3, 5, 7, 40),
     "norm_pad_frames": (2, 3, 5, 7, 264),
+    "reflect_pad": (2, 2, 5, 7, 40),
+    "prepend_frames": (2, 2, 5, 7, 24),
+    "double_pixels": (2, 2, 3, 5, 40),
     "depth_to_space": (2, 3, 5, 7, 192),
     "transpose_filters": (5, 264, 27),
     "group_norm": (2, 12, 40, 30),
@@ -87,8 +121,16 @@ def arguments(name, dtype, device, shape=None):
     summed, padding = {"x": x, "bias": new(channels), "residual": new(*shape)}, {"before": 1, "after": 1}
     if name == "pad_frames":
         return summed | padding
+    if name == "double_pixels":
+        return summed
+    if name == "prepend_frames":
+        norm = {"weight": new(channels), "eps": 1e-8, "normalized": True}
+        sizes = {"before": 2, "tail_frames": 2, "channels": channels}
+        return summed | {"history": new(shape[0], 1, *shape[2:])} | norm | sizes | {"return_sum": True}
     scale, shift = new(shape[0], 2, 1, 1, 1, channels).unbind(1)
     norm = {"weight": new(channels), "scale": scale, "shift": shift, "eps": 1e-8}
+    if name == "reflect_pad":
+        norm["normalized"] = True
     return summed | norm | padding | {"return_sum": True}
 
 
@@ -104,5 +146,5 @@ def check(k, name, given):
     poison_next_outputs([plain] if torch.is_tensor(plain) else list(plain))
     x = next(iter(tensors.values()))
     terms = x.shape[1:].numel() // given["groups"] if name == "group_norm" else x.shape[-1]
-    assert_accurate(call(k, name, given), plain, oracle, terms if "norm" in name else 1)
+    assert_accurate(call(k, name, given), plain, oracle, terms if "eps" in given else 1)
     assert all(torch.equal(before[key], tensors[key]) for key in tensors)

@@ -29,7 +29,7 @@ def test_with_all_arguments_and_without_each(k, where, name, dtype):
     optional = [key for key, each in given.items() if torch.is_tensor(each)][1:]
     for absent in [*([key] for key in optional), optional]:
         check(k, name, given | dict.fromkeys(absent))
-    for flag in {"silu", "return_sum"}.intersection(given):
+    for flag in {"silu", "normalized", "return_sum"}.intersection(given):
         check(k, name, given | {flag: False})
 
 
@@ -40,6 +40,9 @@ def test_with_all_arguments_and_without_each(k, where, name, dtype):
         *(("norm_pad_frames", (1, 2, 3, 3, channels)) for channels in (8, 48, 256, 512, 1024, 2048)),
         ("norm_pad_frames", (1, 2, 13, 11, 128)),
         ("norm_pad_frames", (3, 1, 1, 1, 8)),
+        *(("reflect_pad", shape) for shape in [(1, 1, 2, 2, 8), (1, 1, 3, 2, 2048), (1, 2, 13, 3, 128)]),
+        *(("prepend_frames", shape) for shape in [(3, 1, 1, 1, 8), (1, 4, 9, 9, 96), (1, 1, 7, 1, 384)]),
+        *(("double_pixels", shape) for shape in [(1, 1, 1, 1, 8), (1, 2, 7, 1, 192)]),
         ("pad_frames", (1, 2, 33, 35, 8)),
         ("depth_to_space", (1, 1, 1, 1, 64)),
         ("depth_to_space", (1, 2, 3, 5, 4096)),
@@ -52,7 +55,7 @@ def test_sizes(k, where, name, shape, dtype):
     check(k, name, arguments(name, dtype, where, shape))
 
 
-@pytest.mark.parametrize("name", ["pad_frames", "norm_pad_frames"])
+@pytest.mark.parametrize("name", ["pad_frames", "norm_pad_frames", "reflect_pad"])
 @pytest.mark.parametrize("frames", [1, 2])
 @pytest.mark.parametrize(("before", "after"), [(0, 0), (2, 0), (1, 3)])
 def test_padding(k, where, name, frames, before, after):
@@ -60,7 +63,19 @@ def test_padding(k, where, name, frames, before, after):
     check(k, name, given | {"before": before, "after": after})
 
 
+@pytest.mark.parametrize(
+    ("frames", "history", "before", "tail_frames"), [(1, 0, 0, 0), (1, 0, 2, 2), (1, 2, 2, 2), (3, 2, 3, 6)]
+)
+@pytest.mark.parametrize(("channels", "wider"), [(96, 128), (8, 264)])
+def test_history_and_zero_channels(k, where, frames, history, before, tail_frames, channels, wider):
+    given = arguments("prepend_frames", torch.bfloat16, where, (2, frames, 3, 2, channels))
+    given["history"] = torch.randn(2, history, 3, 2, channels).to(given["x"])
+    check(k, "prepend_frames", given | {"before": before, "tail_frames": tail_frames, "channels": wider})
+
+
 VIEWS = {
+    "the first channels": lambda x: torch.cat([x, x], dim=-1)[..., : x.shape[-1]],
+    "the first columns": lambda x: torch.cat([x, x], dim=-2)[..., : x.shape[-2], :] if x.dim() > 1 else x,
     "misaligned": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
     "step of two": lambda x: x.repeat_interleave(2, dim=-1)[..., ::2],
     "dimensions reversed": lambda x: (
@@ -125,6 +140,12 @@ def test_a_sample_does_not_depend_on_the_batch(k, where, name):
         ("pad_frames", "residual", lambda residual: residual.float()),
         ("pad_frames", "before", lambda _: -1),
         ("norm_pad_frames", "scale", lambda scale: scale.expand(-1, 3, -1, -1, -1)),
+        ("reflect_pad", "after", lambda _: -1),
+        ("prepend_frames", "history", lambda history: history.repeat(1, 3, 1, 1, 1)),
+        ("prepend_frames", "history", lambda history: history[:, :, :2]),
+        ("prepend_frames", "tail_frames", lambda _: 5),
+        ("prepend_frames", "channels", lambda _: 16),
+        ("double_pixels", "x", lambda x: x[..., :12]),
         ("depth_to_space", "x", lambda x: x[..., :32]),
         ("depth_to_space", "residual", lambda residual: residual[..., :40]),
         ("transpose_filters", "weight", lambda weight: weight.repeat(1, 1, 2)),
@@ -136,6 +157,11 @@ def test_what_the_kernels_refuse(k, where, name, key, change):
     given = arguments(name, torch.bfloat16, where)
     with pytest.raises(ValueError, match=f"^{key} "):
         call(k, name, given | {key: change(given[key])})
+
+
+def test_a_single_row_cannot_be_reflected(k, where):
+    with pytest.raises(ValueError, match=r"^x .* 2 x 2"):
+        call(k, "reflect_pad", arguments("reflect_pad", torch.bfloat16, where, (1, 1, 1, 4, 8)))
 
 
 @each_op

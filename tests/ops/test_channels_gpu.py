@@ -32,6 +32,7 @@ def test_graph_replay_and_repeats(k, name):
     ("name", "shape"),
     [
         ("norm_pad_frames", (1, 4, 64, 64, 128)),
+        ("prepend_frames", (1, 8, 64, 64, 96)),
         ("depth_to_space", (1, 4, 32, 16, 1024)),
         ("group_norm", (1, 128, 128, 128)),
     ],

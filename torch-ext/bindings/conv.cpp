@@ -32,6 +32,14 @@ class Inputs {
     return {placed.data, placed.strides[0], placed.strides[1]};
   }
 
+  conv::Pixels pixels(const char* name, const OptionalTensor& tensor, const Sizes& sizes) {
+    if (!tensor) return {};
+    const Sizes given = broadcast_strides(name, *tensor, sizes);
+    const bool is_even = sizes[2] == 1 || sizes[3] == 1 || given[2] == sizes[3] * given[3];
+    const Placed placed = place(name, *tensor, sizes, is_even ? 4 : 2, kVectorBytes);
+    return {{placed.data, placed.strides[0], placed.strides[1]}, placed.strides[sizes[3] == 1 ? 2 : 3]};
+  }
+
  private:
   struct Placed {
     const void* data;
@@ -60,12 +68,22 @@ class Inputs {
   std::vector<Tensor> copies_;
 };
 
-// Returns x's sizes.
-Sizes describe(Inputs& inputs, const Tensor& x, const OptionalTensor& bias, int channel_multiple,
-               conv::VideoSum* p) {
+Sizes video_sizes(const Tensor& x, int channel_multiple) {
   const Sizes sizes = sizes_of(x);
   require(sizes.size() == 5 && sizes[1] > 0, "x", "must be [B, T, H, W, C], with at least one frame");
   require(sizes[4] % channel_multiple == 0, "x", "needs a multiple of ", channel_multiple, " channels");
+  return sizes;
+}
+
+int padding(const char* name, int64_t frames) {
+  require(frames >= 0 && frames < kMaxPadding, name, "is out of range");
+  return frames;
+}
+
+// Returns x's sizes.
+Sizes describe(Inputs& inputs, const Tensor& x, const OptionalTensor& bias, int channel_multiple,
+               conv::VideoSum* p) {
+  const Sizes sizes = video_sizes(x, channel_multiple);
   *p = {inputs.dtype(), sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]};
   p->x = inputs.video("x", x, sizes);
   p->bias = inputs.video("bias", bias, {1, 1, p->channels});
@@ -75,11 +93,9 @@ Sizes describe(Inputs& inputs, const Tensor& x, const OptionalTensor& bias, int 
 Tensor pad(Inputs& inputs, const Tensor& x, const OptionalTensor& residual, int64_t before, int64_t after,
            conv::PadParams* p) {
   require(p->channels <= conv::kMaxChannels, "x", "has too many channels");
-  require(before >= 0 && before < kMaxPadding, "before", "is out of range");
-  require(after >= 0 && after < kMaxPadding, "after", "is out of range");
   p->residual = inputs.video("residual", residual, sizes_of(x));
-  p->before = before;
-  p->after = after;
+  p->before = padding("before", before);
+  p->after = padding("after", after);
   Tensor out = allocate(x, {p->samples, before + p->frames + after, p->height, p->width, p->channels});
   p->out = out.mutable_data_ptr();
   if (out.numel()) check("pad_frames", conv::pad_frames(*p, inputs.stream()));
@@ -109,6 +125,84 @@ TensorPair norm_pad_frames(const Tensor& x, const OptionalTensor& bias, const Op
   Tensor sum = allocate(x, return_sum ? sizes : Sizes{0});
   if (return_sum) p.sum = sum.mutable_data_ptr();
   return {pad(inputs, x, residual, before, after, &p), sum};
+}
+
+conv::GatherParams gathering(Inputs& inputs, const Tensor& x, const OptionalTensor& bias,
+                             const OptionalTensor& residual) {
+  const Sizes sizes = video_sizes(x, conv::kChannelMultiple);
+  require(sizes[4] <= conv::kMaxChannels, "x", "has too many channels");
+  conv::GatherParams p{inputs.dtype(), sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]};
+  p.x = inputs.pixels("x", x, sizes);
+  p.residual = inputs.pixels("residual", residual, sizes);
+  p.bias = inputs.video("bias", bias, {1, 1, p.channels});
+  p.out_channels = p.channels;
+  return p;
+}
+
+// Returns the result, and the sum or an empty tensor.
+TensorPair gather(const char* op, Inputs& inputs, const Tensor& x, bool return_sum, conv::GatherParams p) {
+  Tensor out = allocate(x, {p.samples, p.out_frames(), p.out_height(), p.out_width(), p.out_channels});
+  Tensor sum = allocate(x, return_sum ? sizes_of(x) : Sizes{0});
+  p.out = out.mutable_data_ptr();
+  if (return_sum) p.sum = sum.mutable_data_ptr();
+  if (out.numel()) check(op, conv::gather_pixels(p, inputs.stream()));
+  return {out, sum};
+}
+
+TensorPair reflect_pad(const Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual,
+                       const OptionalTensor& weight, const OptionalTensor& scale, const OptionalTensor& shift,
+                       double eps, bool normalized, int64_t before, int64_t after, bool return_sum) {
+  Inputs inputs("x", x);
+  conv::GatherParams p = gathering(inputs, x, bias, residual);
+  require(p.height > 1 && p.width > 1, "x", "must have frames of at least 2 x 2 pixels");
+  p.weight = inputs.video("weight", weight, {1, 1, p.channels});
+  p.scale = inputs.video("scale", scale, {p.samples, 1, 1, 1, p.channels});
+  p.shift = inputs.video("shift", shift, {p.samples, 1, 1, 1, p.channels});
+  p.eps = eps;
+  p.normalized = normalized;
+  p.before = padding("before", before);
+  p.after = padding("after", after);
+  p.border = 1;
+  return gather("reflect_pad", inputs, x, return_sum, p);
+}
+
+std::tuple<Tensor, Tensor, Tensor> prepend_frames(const Tensor& x, const OptionalTensor& bias,
+                                                  const OptionalTensor& residual,
+                                                  const OptionalTensor& history, const OptionalTensor& weight,
+                                                  double eps, bool normalized, int64_t before,
+                                                  int64_t tail_frames, int64_t channels, bool return_sum) {
+  Inputs inputs("x", x);
+  conv::GatherParams p = gathering(inputs, x, bias, residual);
+  require(p.channels > 0, "x", "must have a channel");
+  p.weight = inputs.video("weight", weight, {1, 1, p.channels});
+  p.eps = eps;
+  p.normalized = normalized;
+  p.before = padding("before", before);
+  p.repeats_first = false;
+  Sizes sizes = sizes_of(x);
+  if (history) {
+    require(history->dim() == 5 && sizes_of(*history)[1] <= before, "history",
+            "must be a video that fits in the frames before");
+    p.history_frames = sizes[1] = sizes_of(*history)[1];
+    p.history = inputs.pixels("history", history, sizes);
+  }
+  require(channels >= p.channels && channels <= conv::kMaxChannels && channels % conv::kChannelMultiple == 0,
+          "channels", "must be a multiple of ", conv::kChannelMultiple, ", from x's up to ",
+          conv::kMaxChannels);
+  p.out_channels = channels;
+  require(tail_frames <= p.out_frames(), "tail_frames", "is out of range");
+  sizes[1] = p.tail_frames = padding("tail_frames", tail_frames);
+  Tensor tail = allocate(x, sizes);
+  p.tail = tail.mutable_data_ptr();
+  const auto [out, sum] = gather("prepend_frames", inputs, x, return_sum, p);
+  return {out, sum, tail};
+}
+
+Tensor double_pixels(const Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual) {
+  Inputs inputs("x", x);
+  conv::GatherParams p = gathering(inputs, x, bias, residual);
+  p.zoom = 1;
+  return std::get<0>(gather("double_pixels", inputs, x, false, p));
 }
 
 Tensor depth_to_space(const Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual) {
@@ -170,6 +264,14 @@ const Op kOps[] = {
     LTX_CUDA_OP(norm_pad_frames,
                 "(Tensor x, Tensor? bias, Tensor? residual, Tensor? weight, Tensor? scale, Tensor? shift, "
                 "float eps, int before, int after, bool return_sum) -> (Tensor, Tensor)"),
+    LTX_CUDA_OP(reflect_pad,
+                "(Tensor x, Tensor? bias, Tensor? residual, Tensor? weight, Tensor? scale, Tensor? shift, "
+                "float eps, bool normalized, int before, int after, bool return_sum) -> (Tensor, Tensor)"),
+    LTX_CUDA_OP(prepend_frames,
+                "(Tensor x, Tensor? bias, Tensor? residual, Tensor? history, Tensor? weight, float eps, "
+                "bool normalized, int before, int tail_frames, int channels, bool return_sum) "
+                "-> (Tensor, Tensor, Tensor)"),
+    LTX_CUDA_OP(double_pixels, "(Tensor x, Tensor? bias, Tensor? residual) -> Tensor"),
     LTX_CUDA_OP(depth_to_space, "(Tensor x, Tensor? bias, Tensor? residual) -> Tensor"),
     LTX_CUDA_OP(transpose_filters, "(Tensor weight) -> Tensor"),
     LTX_CUDA_OP(group_norm,

@@ -33,6 +33,25 @@ def _like_padded_and_sum(x: Tensor, *others: int) -> tuple[Tensor, Tensor]:
     return _like_padded(x, None, None, before, after), x.new_empty(x.shape if return_sum else 0)
 
 
+def _like_reflected(x: Tensor, *others: int) -> tuple[Tensor, Tensor]:
+    before, after, return_sum = others[-3:]
+    batch, frames, height, width, channels = x.shape
+    out = x.new_empty((batch, before + frames + after, height + 2, width + 2, channels))
+    return out, x.new_empty(x.shape if return_sum else 0)
+
+
+def _like_prepended(x: Tensor, *others: int) -> tuple[Tensor, Tensor, Tensor]:
+    before, tail_frames, channels, return_sum = others[-4:]
+    out = x.new_empty((x.shape[0], before + x.shape[1], *x.shape[2:4], channels))
+    tail = x.new_empty((x.shape[0], tail_frames, *x.shape[2:]))
+    return out, x.new_empty(x.shape if return_sum else 0), tail
+
+
+def _like_doubled(x: Tensor, *_: object) -> Tensor:
+    batch, frames, height, width, channels = x.shape
+    return x.new_empty((batch, frames, 2 * height, 2 * width, channels))
+
+
 def _like_upsampled(x: Tensor, *_: object) -> Tensor:
     batch, frames, height, width, depth = x.shape
     return x.new_empty((batch, 2 * frames - 1, 2 * height, 2 * width, depth // 8))
@@ -60,7 +79,22 @@ def _check_video(x: Tensor, **others: Tensor | None) -> None:
     _check(x, x.dim() == 5 and x.shape[1] > 0 and supports(x.shape[4]), rule, **others)
 
 
+def _norm_silu(
+    total: Tensor, weight: Tensor | None, scale: Tensor | None, shift: Tensor | None, eps: float
+) -> Tensor:
+    values = normalize(total, weight, eps)
+    if scale is not None:
+        values = values * (1 + scale.float())
+    return activate(_total(values, shift), SILU)
+
+
+def _sum_or_empty(total: Tensor, x: Tensor, return_sum: bool) -> Tensor:
+    return total.to(x.dtype, copy=True) if return_sum else x.new_empty(0)
+
+
 def _repeat_ends(video: Tensor, before: int, after: int) -> Tensor:
+    checks.require(before >= 0, "before", "not be negative")
+    checks.require(after >= 0, "after", "not be negative")
     return torch.cat([video[:, :1]] * before + [video] + [video[:, -1:]] * after, dim=1)
 
 
@@ -86,12 +120,75 @@ def norm_pad_frames(
     """Scale and shift broadcast to `[B, 1, 1, 1, C]`. The second result is the sum, or empty."""
     _check_video(x, bias=bias, residual=residual, weight=weight, scale=scale, shift=shift)
     total = _total(x, bias, residual)
-    values = normalize(total, weight, eps)
-    if scale is not None:
-        values = values * (1 + scale.float())
-    activated = activate(_total(values, shift), SILU).to(x.dtype)
-    kept = total.to(x.dtype, copy=True) if return_sum else x.new_empty(0)
-    return _repeat_ends(activated, before, after), kept
+    activated = _norm_silu(total, weight, scale, shift, eps).to(x.dtype)
+    return _repeat_ends(activated, before, after), _sum_or_empty(total, x, return_sum)
+
+
+@inference_op(_like_reflected)
+def reflect_pad(
+    x: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    eps: float,
+    normalized: bool,
+    before: int,
+    after: int,
+    return_sum: bool,
+) -> tuple[Tensor, Tensor]:
+    """As `norm_pad_frames`, with the norm and SiLU optional, and a pixel reflected around each frame."""
+    _check_video(x, bias=bias, residual=residual, weight=weight, scale=scale, shift=shift)
+    checks.require(x.shape[2] > 1 and x.shape[3] > 1, "x", "have frames of at least 2 x 2 pixels")
+    total = _total(x, bias, residual)
+    values = (_norm_silu(total, weight, scale, shift, eps) if normalized else total).to(x.dtype)
+    for dim in (2, 3):
+        values = torch.cat([values.narrow(dim, 1, 1), values, values.narrow(dim, -2, 1)], dim)
+    return _repeat_ends(values, before, after), _sum_or_empty(total, x, return_sum)
+
+
+@inference_op(_like_prepended)
+def prepend_frames(
+    x: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    history: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    normalized: bool,
+    before: int,
+    tail_frames: int,
+    channels: int,
+    return_sum: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The frames before are zeros, and then the history; zeros also fill the result up to `channels`.
+
+    The second result is the sum, or empty. The third is the first's last frames, with x's channels.
+    """
+    _check_video(x, bias=bias, residual=residual, history=history, weight=weight)
+    batch, frames, height, width, own = x.shape
+    checks.require(own > 0, "x", "have a channel")
+    checks.require(before >= 0, "before", "not be negative")
+    is_short = history is None or (history.dim() == 5 and history.shape[1] <= before)
+    checks.require(is_short, "history", "be a video that fits in the frames before")
+    rule = f"be a multiple of {CHANNEL_MULTIPLE}, from x's up to {MAX_CHANNELS}"
+    checks.require(channels >= own and supports(channels), "channels", rule)
+    checks.require(0 <= tail_frames <= before + frames, "tail_frames", "be within the result")
+    total = _total(x, bias, residual)
+    out = x.new_zeros((batch, before + frames, height, width, channels))
+    out[:, before:, :, :, :own] = _norm_silu(total, weight, None, None, eps) if normalized else total
+    if history is not None:
+        out[:, before - history.shape[1] : before, :, :, :own] = history
+    tail = out[:, before + frames - tail_frames :, :, :, :own].clone()
+    return out, _sum_or_empty(total, x, return_sum), tail
+
+
+@inference_op(_like_doubled)
+def double_pixels(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    """Nearest-neighbour upsampling of each frame."""
+    _check_video(x, bias=bias, residual=residual)
+    return _total(x, bias, residual).to(x.dtype).repeat_interleave(2, dim=2).repeat_interleave(2, dim=3)
 
 
 @inference_op(_like_upsampled)
