@@ -12,12 +12,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from diffusers import (
+    AutoencoderKLLTX2Video,
     AutoencoderKLLTXVideo,
+    AutoencoderKLQwenImage,
+    AutoencoderKLWan,
     DiTTransformer2DModel,
     FlowMatchEulerDiscreteScheduler,
     Flux2Transformer2DModel,
     FluxTransformer2DModel,
+    LTX2LatentUpsamplerModel,
     LTX2VideoTransformer3DModel,
+    LTXLatentUpsamplerModel,
     LTXPipeline,
     LTXVideoTransformer3DModel,
     QwenImageTransformer2DModel,
@@ -191,9 +196,34 @@ _TINY_UNET = {
     "cross_attention_dim": 32,
     "sample_size": 16,
 }
+_TINY_WAN_VAE = {"base_dim": 8, "z_dim": 8, "num_res_blocks": 1}
+_TINY_UPSAMPLER = {"in_channels": 8, "mid_channels": 64, "num_blocks_per_stage": 1}
 ARCHITECTURES = {
     "ltx-vae-0.9.0": _Architecture(AutoencoderKLLTXVideo, {}, _TINY_VAE),
     "ltx-vae-0.9.5": _Architecture(AutoencoderKLLTXVideo, _VAE_095, _TINY_VAE_095),
+    "ltx2-vae": _Architecture(
+        AutoencoderKLLTX2Video,
+        {"decoder_causal": False, "spatial_compression_ratio": 32, "temporal_compression_ratio": 8},
+        {**_TINY_VAE_095, "block_out_channels": (16, 32, 64, 128)},
+    ),
+    "ltx-upsampler": _Architecture(LTXLatentUpsamplerModel, {}, _TINY_UPSAMPLER),
+    "ltx2-upsampler": _Architecture(LTX2LatentUpsamplerModel, {}, _TINY_UPSAMPLER),
+    "wan-vae-2.1": _Architecture(AutoencoderKLWan, {}, _TINY_WAN_VAE),
+    "wan-vae-2.2": _Architecture(
+        AutoencoderKLWan,
+        {
+            "base_dim": 160,
+            "decoder_base_dim": 256,
+            "z_dim": 48,
+            "is_residual": True,
+            "in_channels": 12,
+            "out_channels": 12,
+            "patch_size": 2,
+            "scale_factor_spatial": 16,
+        },
+        {**_TINY_WAN_VAE, "decoder_base_dim": 8},
+    ),
+    "qwen-image-vae": _Architecture(AutoencoderKLQwenImage, {}, _TINY_WAN_VAE),
     "flux": _Architecture(  # FLUX.1-dev
         FluxTransformer2DModel,
         {"guidance_embeds": True},
@@ -326,7 +356,7 @@ def _vary_constants(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if name.endswith(".bias"):
             parameter.normal_(0.0, 0.02)
-        elif parameter.dim() == 1:
+        elif parameter.dim() == 1 or name.endswith(".gamma"):
             parameter.normal_(1.0, 0.1)
 
 

@@ -1,37 +1,30 @@
 """LTX-Video's autoencoder: the stock result from the channels-last path, whatever users do to it."""
 
 import copy
-import re
-import weakref
 
 import pytest
 import torch
-from accelerate import cpu_offload
-from diffusers.hooks import apply_group_offloading
 from peft import LoraConfig, inject_adapter_in_model
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.accuracy import as_tuple, assert_model_accurate
-from tests.models.family_subjects import Subject, noise_for, ops_of_a_match
+from tests.accuracy import assert_model_accurate
+from tests.models.autoencoders import (
+    PeakMemory,
+    Vae,
+    channels_last_weights,
+    check_a_hook_on_any_module,
+    circular_padding,
+    convolutions_of,
+    group_offload,
+    layerwise_casting,
+    replaced_convolution,
+    sequential_offload,
+)
+from tests.models.family_subjects import ops_of_a_match
 from tests.models.subjects import Ltx, assert_matches, counted, patched_copy
 from tests.models.workflows import before_and_after, check_workflow
 from tests.ops.channel_ops import EMULATED
 
 OPS = {"pad_frames", "norm_pad_frames", "depth_to_space", "transpose_filters"}
-
-
-class Vae(Subject):
-    def decode(self, model, device, frames=2, height=1, width=2):
-        latents = noise_for(model, device)(2, 8, frames, height, width)
-        timestep = torch.tensor([0.0625, 0.125], device=device, dtype=latents.dtype)
-        return model.decode(latents, timestep if model.config.timestep_conditioning else None).sample
-
-    def encode(self, model, device, frames=2, height=1, width=2):
-        video = noise_for(model, device)(2, 3, 8 * frames - 7, 32 * height, 32 * width)
-        return model.encode(video).latent_dist.parameters
-
-    def run(self, model, device, **sizes):
-        return [self.encode(model, device, **sizes), self.decode(model, device, **sizes)]
 
 
 FIRST, LATEST = Vae("ltx-vae-0.9.0"), Vae("ltx-vae-0.9.5")
@@ -95,21 +88,6 @@ def test_one_pass_stands_before_each_convolution(k):
     assert not counts.fallbacks["norm"]
 
 
-class PeakMemory(TorchDispatchMode):
-    """Of the tensors that ops return."""
-
-    def __init__(self):
-        super().__init__()
-        self.alive, self.peak = weakref.WeakSet(), 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if not function.is_view:
-            self.alive.update(each.untyped_storage() for each in as_tuple(result))
-            self.peak = max(self.peak, sum(each.nbytes() for each in self.alive))
-        return result
-
-
 @pytest.mark.parametrize("name", [FIRST.name, LATEST.name])
 @torch.no_grad()
 def test_decoding_holds_four_of_its_largest_tensors(k, name):
@@ -117,7 +95,7 @@ def test_decoding_holds_four_of_its_largest_tensors(k, name):
     layers = (3,) + (1,) * len(channels)
     subject = Vae(name, decoder_block_out_channels=channels, decoder_layers_per_block=layers)
     vae = patched_copy(k, subject.build("cpu"))
-    for each in _convolutions(vae):  # at this size, copies of the weights would be the larger part
+    for each in convolutions_of(vae):  # at this size, copies of the weights would be the larger part
         each.to(memory_format=torch.channels_last_3d)
     with PeakMemory() as memory:
         video = subject.decode(vae, "cpu", frames=4, height=2)
@@ -157,60 +135,12 @@ def test_configs(k, subject):
 @each_version
 @torch.no_grad()
 def test_a_hook_on_any_module(k, subject):
-    stock = subject.build("cpu")
-    ours = patched_copy(k, stock)
-    names = [
-        name for name, each in stock.named_modules() if name and not isinstance(each, torch.nn.ModuleList)
-    ]
-    kinds = {
-        re.sub(r"^.*(resnets|time_embedder)(\.\d)?|\d+(?=\.|$)(?<=\.\d)", r"\1", each): each for each in names
-    }
-    assert len(kinds) > 20
-    for name in kinds.values():
-        run = subject.encode if name.startswith("encoder") else subject.decode
-        hooks = [
-            model.get_submodule(name).register_forward_hook(lambda module, inputs, output: output * 0.5 + 0.1)
-            for model in (ours, stock)
-        ]
-        assert_matches(run(ours, "cpu", width=1), run(stock, "cpu", width=1))
-        for hook in hooks:
-            hook.remove()
-
-
-def _convolutions(vae):
-    return [each for each in vae.modules() if isinstance(each, torch.nn.Conv3d)]
+    check_a_hook_on_any_module(k, subject)
 
 
 def lora(vae):
     torch.manual_seed(2)
     inject_adapter_in_model(LoraConfig(r=2, target_modules=["conv1.conv"], init_lora_weights=False), vae)
-
-
-def sequential_offload(vae):
-    cpu_offload(vae, torch.device("cpu"))
-
-
-def group_offload(vae):
-    apply_group_offloading(vae, torch.device("cpu"), offload_type="leaf_level")
-
-
-def layerwise_casting(vae):
-    vae.enable_layerwise_casting(torch.bfloat16, torch.float32)
-
-
-def channels_last_weights(vae):
-    for each in _convolutions(vae):
-        each.to(memory_format=torch.channels_last_3d)
-
-
-def circular_padding(vae):
-    for each in _convolutions(vae):
-        each.padding_mode = "circular"
-
-
-def replaced_convolution(vae):
-    for each in _convolutions(vae):
-        each._conv_forward = lambda *arguments, stock=each._conv_forward: stock(*arguments) * 0.5
 
 
 def other_activation(vae):

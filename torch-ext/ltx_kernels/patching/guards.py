@@ -23,7 +23,10 @@ from .trust import has_trusted_class, is_trusted, look_again, trust
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 # Children with no patch of their own, whose work a parent's patch may do.
-_TORCH_CHILDREN = (nn.Linear, nn.Conv3d, nn.Embedding, nn.Dropout, nn.SiLU, nn.GELU, nn.Identity)
+_TORCH_CHILDREN = (
+    *(nn.Linear, nn.Embedding, nn.Dropout, nn.SiLU, nn.GELU, nn.Identity),
+    *(nn.Conv2d, nn.Conv3d, nn.Upsample, nn.ZeroPad2d, nn.Sequential),
+)
 _OTHER_CHILDREN = ("transformers.activations.SiLUActivation", "transformers.activations.GELUActivation")
 _CHILD_CODE: dict[type, StockCode] = {}
 _REFUSED: set[type] = set()
@@ -142,6 +145,17 @@ def has_stock_code(module: nn.Module) -> bool:
     )
 
 
+def has_stock_base(module: nn.Module, base: type) -> bool:
+    """Whether `super().forward` in the module's class is the original one of `base`."""
+    code = _CHILD_CODE.get(base)
+    return code is not None and type(module).__mro__[1] is base and code.is_inherited_by(module)
+
+
+def is_stock(module: nn.Module, cls: type) -> bool:
+    """The module is a `cls`, and calling it runs that class's original `forward` and nothing else."""
+    return type(module) is cls and runs_stock(module)
+
+
 def is_idle_dropout(module: Any) -> bool:
     return type(module) is nn.Dropout and not (module.training and module.p) and runs_stock(module)
 
@@ -173,8 +187,11 @@ def parameter(module: nn.Module, name: str) -> Any:
 
 def plain_parameters(layer: nn.Module, cls: type) -> tuple[Tensor, Tensor | None] | None:
     """The weight and the bias, if calling the layer does no more with them than `cls` does."""
-    if type(layer) is not cls or not runs_stock(layer):
-        return None
+    return own_parameters(layer) if type(layer) is cls and runs_stock(layer) else None
+
+
+def own_parameters(layer: nn.Module) -> tuple[Tensor, Tensor | None] | None:
+    """None if the weight or the bias is something other than a parameter."""
     parameters: Any = layer._parameters
     return (
         (parameters["weight"], parameters["bias"])

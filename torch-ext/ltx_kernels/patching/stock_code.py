@@ -131,6 +131,14 @@ class StockCode:
                 return name
         return None
 
+    def is_inherited_by(self, module: Any) -> bool:
+        """As `is_intact`, for an instance of a subclass whose own `forward` calls this one."""
+        for holder, name, value in self.places:
+            owner = type(module) if holder is self.cls and name != "forward" else holder
+            if getattr(owner, name, None) is not value:
+                return False
+        return not any(name in module.__dict__ for name in self.methods)
+
     def is_intact(self, module: Any = None) -> bool:
         """As `replaced`, with the loops left to C where that can be."""
         if is_dynamo_compiling() or (self.cls is not None and type(module) is not self.cls):

@@ -7,8 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from ...fused import call
-from ...fused.conv_block import IMAGE_PATH, group_norm, group_norm_activate
+from ...fused.group_norm import IMAGE_PATH, group_norm, group_norm_activate
 from ...patching.patch import RUN_STOCK, Family, Patch, patch
+
+GROUP_NORM = Patch(group_norm, "spread over the whole GPU", "num_groups weight bias eps", ("input",))
 
 
 @patch(
@@ -40,9 +42,7 @@ FAMILY = Family(
     own={"diffusers.models.unets.unet_2d_condition.UNet2DConditionModel": None},
     borrowed={
         "diffusers.models.resnet.ResnetBlock2D": resnet,
-        "torch.nn.modules.normalization.GroupNorm": Patch(
-            group_norm, "spread over the whole GPU", "num_groups weight bias eps", ("input",)
-        ),
+        "torch.nn.modules.normalization.GroupNorm": GROUP_NORM,
     },
     path=IMAGE_PATH,
 )
