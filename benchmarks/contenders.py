@@ -58,15 +58,15 @@ def compare(
 
 
 def beside_eager(
-    setting: Setting, step_for: Callable[[Any], Callable[[Any], Tensor]], eager: Any
+    setting: Setting, step_for: Callable[[Any], Callable[[Any], Tensor]], eager: Any, floor: float = 0.0
 ) -> Callable[[], Result]:
-    """`step_for` makes a step on the same inputs, in a model's dtype."""
+    """`step_for` makes a step on the same inputs, in a model's dtype. fp32 needs a `floor` for the error."""
     step, ours = step_for(eager), patch_strictly(setting, sharing_weights(eager))
     calls = {"ours": functools.partial(step, ours), "eager": functools.partial(step, eager)}
     # With no compiled model to show how far rounding moves the result, the fp32 model is the judge.
     wide = copy.deepcopy(eager).float()
     exact = step_for(wide)(wide)
-    require_close(calls["ours"](), exact, 1.25 * relative_error(calls["eager"](), exact))
+    require_close(calls["ours"](), exact, max(1.25 * relative_error(calls["eager"](), exact), floor))
     return functools.partial(_race, setting, calls, "eager", 8)
 
 

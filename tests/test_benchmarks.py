@@ -63,6 +63,7 @@ def test_the_pipelines_parts_run(tmp_path):
     result = run("benchmarks", "pipeline", "conv", "--output", str(tmp_path / "results.json"))
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"VAE 0.9.5 .* compiled .* eager\n.*30 steps .* eager", result.stdout)
+    assert re.search(r"LTX-2 VAE .* compiled .* eager\n.* bf16 .* eager.*\n.* fp32 .* eager", result.stdout)
 
 
 def test_the_error_of_8_bits_is_measured_beside_bf16s():

@@ -61,6 +61,16 @@ def _upsample(x: Tensor, _: Tensor, bias: Tensor) -> Tensor:
     return conv.pad_frames(conv.depth_to_space(x, bias, x), None, None, 1, 1).movedim(-1, 1)
 
 
+def _reflect(x: Tensor, _: Tensor) -> Tensor:
+    return conv.reflect_pad(x, None, x, None, None, None, EPS, True, 1, 1, True)[0].movedim(-1, 1)
+
+
+def _prepend(x: Tensor, _: Tensor) -> Tensor:
+    return conv.prepend_frames(x, None, x, x[:, :1], None, EPS, True, 2, 2, x.shape[4], True)[0].movedim(
+        -1, 1
+    )
+
+
 def _matrices(new: Draw, *shape: int) -> tuple[Tensor]:
     """With a heavy diagonal, so that no rounding decides the sign of a reflector."""
     a = new(*shape)
@@ -173,6 +183,8 @@ PROBES = (
     ),
     Probe("vae", "the same, 512 channels", lambda new: _resnet(new, 512), _convolve, stock.norm_and_convolve),
     Probe("vae", "upsampling", lambda new: (*_video(new, 1024), new(1024)), _upsample, stock.upsample),
+    Probe("vae", "norm and reflection", lambda new: _video(new, 128), _reflect, stock.norm_and_reflect),
+    Probe("vae", "norm and cached frames", lambda new: _video(new, 96), _prepend, stock.norm_and_prepend),
     Probe(
         "group_norm",
         "with SiLU",

@@ -58,6 +58,18 @@ def upsample(_: Tensor, x: Tensor, bias: Tensor) -> Tensor:
     return _pad_frames(corners.flatten(6).flatten(4, 5).flatten(2, 3)[:, :, 1:])
 
 
+def _norm_channels(x: Tensor) -> Tensor:
+    return functional.silu(x * torch.rsqrt(x.float().square().mean(1, keepdim=True) + EPS)).to(x.dtype)
+
+
+def norm_and_reflect(_: Tensor, x: Tensor) -> Tensor:
+    return functional.pad(_pad_frames(_norm_channels(x + x)), (1, 1, 1, 1, 0, 0), mode="reflect")
+
+
+def norm_and_prepend(_: Tensor, x: Tensor) -> Tensor:
+    return functional.pad(torch.cat([x[:, :, :1], _norm_channels(x + x)], dim=2), (0, 0, 0, 0, 1, 0))
+
+
 def group_norm(x: Tensor, offset: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return functional.silu(functional.group_norm(x + offset[:, :, None, None], 32, weight, bias, EPS))
 
