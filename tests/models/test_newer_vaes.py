@@ -304,3 +304,14 @@ def test_compiles_whole(k, subject):
     ours = patched_copy(k, stock)
     ours.decoder.compile(fullgraph=True, backend="eager")
     assert_matches(subject.decode(ours, "cpu", frames=2), subject.decode(stock, "cpu", frames=2))
+
+
+@torch.no_grad()
+def test_another_length_of_cache_runs_the_stock_code(k, monkeypatch):
+    stock = WAN_21.build("cpu")
+    ours = patched_copy(k, stock)
+    usual = WAN_21.run(stock, "cpu", frames=3)
+    monkeypatch.setattr(f"{type(stock).__module__}.CACHE_T", 1)
+    expected = WAN_21.run(stock, "cpu", frames=3)
+    assert not all(map(torch.equal, expected, usual))
+    assert_matches(WAN_21.run(ours, "cpu", frames=3), expected)

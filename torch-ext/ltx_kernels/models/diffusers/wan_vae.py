@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...fused.frame_cache import (
+    CACHED_FRAMES,
     DOUBLES_PIXELS,
     ChunkConvSpec,
     FrameCache,
@@ -42,6 +43,8 @@ def _on_chunk(forward: Callable[..., Any]) -> Callable[..., Any]:
         self: Any, x: Video, feat_cache: Any = None, feat_idx: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         if feat_idx is None and feat_cache is not None:  # the position is then in the stock code's default
+            return RUN_STOCK
+        if mark_of(self).stock.__globals__.get("CACHE_T") != CACHED_FRAMES:
             return RUN_STOCK
         return forward(
             self, x, FrameCache(feat_cache, [0] if feat_idx is None else feat_idx), *args, **kwargs
