@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from . import families
-from .case import Case, Result, Setting, require_close
+from .case import Case, Result, Setting, relative_error, require_close
 from .contenders import compare, compile_blocks, compile_layers, patch_strictly, sharing_weights
 from .families import Step
 from .models import Video, ltx_step_inputs
@@ -27,7 +27,9 @@ MODES: dict[str, dict[str, Any]] = {
     "int8 linear": {"int8": "linear"},
     "int8": {"int8": True},
 }
-MAX_ERROR = 2**-3  # of 8 bits in a random model: it tells a wrong result, and benchmarks.accuracy the rest
+# A random model amplifies rounding, so 8 bits may move it this many times as far as our bf16 kernels do.
+# That tells a wrong result; benchmarks.accuracy measures the error.
+MAX_ERROR_RATIO = 16
 
 Workload = Callable[[Setting], tuple[Any, Step]]
 
@@ -91,10 +93,11 @@ def _prepare(workload: Workload, setting: Setting) -> Callable[[], Result]:
             setting.kernels.patch(variants[name], **mode, strict=not setting.tiny)
     if not setting.tiny and importlib.util.find_spec("torchao"):
         variants["torchao fp8"] = compiler(setting, with_torchao_fp8(eager))
-    expected = step(eager)
-    for model in variants.values():
-        require_close(step(model), expected, MAX_ERROR)
     ours, compiled = patch_strictly(setting, sharing_weights(eager)), compiler(setting, eager)
+    expected = step(eager)
+    limit = MAX_ERROR_RATIO * max(relative_error(step(ours), expected), 2**-8)
+    for model in variants.values():
+        require_close(step(model), expected, limit)
     race = compare(setting, step, rounds=4, ours=ours, compiled=compiled, eager=eager, **variants)
     return lambda: dataclasses.replace(race(), variants=tuple(variants))
 

@@ -1,4 +1,4 @@
-"""`selftest()` and its command. tests/models/test_paths.py has what `patch` makes of a result."""
+"""`selftest()` and its command. tests/dispatch/test_paths.py has what `patch` makes of a result."""
 
 import contextlib
 import importlib

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tests.fused.test_adapters import FUSED, changed, layers_called
 from tests.fused.test_precision import distance
-from tests.gpu_checks import gpu_half, is_hopper
+from tests.gpu_checks import gpu_half, is_hopper, require_tensor_cores
 from tests.models.family_subjects import DIT, FLUX, FLUX2, LTX2, QWEN_EDIT, QWEN_IMAGE, VACE, WAN, WAN_I2V
 from tests.models.smollm2 import load_slice
 from tests.models.subjects import Llama, Ltx, counted, patched_copy
@@ -122,8 +122,9 @@ def test_every_diffusion_transformer_gets_it(k, where, half, subject):
 
 @each_subject
 @pytest.mark.parametrize("change", FUSED.values(), ids=FUSED)
-def test_with_adapters_and_stored_weights(k, where, half, subject, change):
-    ours = changed(subject, where, half, change)
+def test_with_adapters_and_stored_weights(k, where, subject, change):
+    require_tensor_cores(where, torch.bfloat16)
+    ours = changed(subject, where, torch.bfloat16, change)
     assert k.patch(ours, int8="linear", strict=True).models[0].detail == "is patched, in INT8"
     (result, ops), calls = layers_called(subject, ours, where)
     assert (calls, ops["linear_qkv_int8"]) == (0, 2)
@@ -137,7 +138,7 @@ def test_with_adapters_and_stored_weights(k, where, half, subject, change):
 @pytest.mark.parametrize("major", [7, 8])
 def test_a_card_whose_other_gemms_are_pytorchs_takes_it(k, where, monkeypatch, major):
     monkeypatch.setattr(k.dispatch.paths, "major", lambda gpu: major)
-    stock = changed(LTX, where, torch.float16, next(iter(FUSED.values())))
+    stock = changed(LTX, where, torch.float16, FUSED["plain"], LTX.build(where, torch.float16))
     with k.dispatch.arch.force({7: 75, 8: 80}[major]):
         ours = int8_copy(k, stock)
         result, ops = counted(lambda: LTX.run(ours, where))

@@ -26,7 +26,7 @@ LTX, LTX2 = Upsampler("ltx-upsampler"), Upsampler("ltx2-upsampler", num_blocks_p
 @torch.no_grad()
 def test_matches_stock(k, device, subject, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    stock = subject.build(device, torch.bfloat16)
+    stock = subject.build("cpu", torch.bfloat16).to(device)  # LTX-2's multiplies integers as it is built
     wide = copy.deepcopy(stock).float()
     exact = subject.run(wide, device)
     with k.dispatch.paths.force("group_norm"):

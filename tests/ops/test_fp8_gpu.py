@@ -43,7 +43,7 @@ def row_ops(ops, x):
 
 def test_row_ops_replay_and_repeat(k):
     def call(x):
-        return widened(row_ops(k.ops.fp8, x))
+        return widened(row_ops(k.ops.quantized.FP8, x))
 
     x, new_x = (uneven((2, 37, 2064), torch.bfloat16, "cuda") for _ in range(2))
     assert_replays(call, [x], [new_x])
@@ -64,7 +64,7 @@ def test_attention_over_many_tiles_replays_and_repeats(k, head_dim):
 
 
 @each_form
-def test_products_replay_and_repeat(k, form):
+def test_gemms_replay_and_repeat(k, form):
     inputs, new_inputs = (Inputs.draw(k, (2, 1500, 1040, 400), torch.float16, "cuda") for _ in range(2))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -84,7 +84,7 @@ def test_each_block_takes_many_tiles_of_each_size(k, form, tokens):
 
 @each_form
 @pytest.mark.parametrize("tokens", COOPERATIVE_M[:3])
-def test_tiles_abreast(k, form, tokens):
+def test_cooperative_tiles(k, form, tokens):
     form.check(k, Inputs.draw(k, (2, tokens, 2192, 16400), torch.bfloat16, "cuda"))
 
 
@@ -114,7 +114,7 @@ def test_sanitizer(tool):
 if __name__ == "__main__":
     kernels = load_kernels()
     for width in (48, 2064):
-        row_ops(kernels.ops.fp8, uneven((2, 3, width), torch.float16, "cuda"))
+        row_ops(kernels.ops.quantized.FP8, uneven((2, 3, width), torch.float16, "cuda"))
     many = uneven((2, 2001, 1104), torch.float16, "cuda")
     kernels.ops.quantized.FP8.adaln(many, many[:, :1], many[0, 0], many[:, :1], many[0, 0], None, 1e-6, False)
     for size in (48, 128):

@@ -1,16 +1,17 @@
-"""The INT8 ops: their references, and each card's kernels."""
+"""The INT8 ops: references, and each card's kernels. Run as a module, it is the sanitizers' workload."""
 
 import math
 
 import pytest
 import torch
 
-from tests.gpu_checks import assert_repeats, assert_replays, gpu_half
+from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean, gpu_half
 from tests.ops import int8_checks
 from tests.ops.fp8_forms import Inputs, uneven
 from tests.ops.int8_checks import GEMMS, attention_inputs, check_attention, check_gemm, distance
 from tests.ops.probes import Calls
 from tests.ops.row_ops import LAYOUTS, random_tensor
+from tools.local import load_kernels
 
 BF16, FP16 = torch.bfloat16, torch.float16
 each_gemm = pytest.mark.parametrize("name", GEMMS)
@@ -205,3 +206,23 @@ def test_fakes_and_schemas(k, device):
     assert len(ours) == 5 + len(GEMMS)
     for function, args in ours:
         torch.library.opcheck(function, args, test_utils=("test_faketensor", "test_aot_dispatch_dynamic"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_sanitizer(tool):
+    assert_sanitizer_clean(tool, "tests.ops.test_int8")
+
+
+if __name__ == "__main__":
+    kernels = load_kernels()
+    for width in (64, 2112):
+        int8_checks.check_rows(kernels, (2, 3, width), FP16, "cuda")
+    for arch in (0, 80, 75):
+        with kernels.dispatch.arch.force(arch):
+            check_gemm(kernels, "swiglu", (2, 70, 144, 448), FP16, "cuda", rank=8)
+            for head_dim in (64, 128):
+                heads = attention_inputs(1, 70, 300, 2, 1, head_dim, FP16, "cuda")
+                kernels.attention(*heads, mask=torch.arange(300, device="cuda") > 9, int8=True)
+    torch.cuda.synchronize()
+    print("workload done")

@@ -18,13 +18,14 @@ namespace {
 
 constexpr int kTileRowBytes = 128;
 constexpr int kMaskThreads = 1024, kSumThreads = 256;
+constexpr int kQuantizingThreads = 768;  // of an SM, to keep enough loads in flight
 
 // The keys of one KV head. It may only be made after the prior kernel has finished.
 struct KeySet {
   const Int8Params& p;
   const int64_t index;  // in batch * kv_heads
-  const int sample = index / p.kv_heads, head = index % p.kv_heads;
-  const int length = SeqlenInfo(p, sample).length;
+  const int sample = static_cast<uint32_t>(index) / p.kv_heads, head = index - sample * p.kv_heads;
+  const int length = SeqlenInfo(p, sample).length, last_key = max(length - 1, 0);
 
   __device__ __forceinline__ uint8_t* states() const { return p.parts.key_states + index * p.seqlen_k; }
 
@@ -32,10 +33,11 @@ struct KeySet {
     return key >= length ? 0 : p.mask.data ? states()[key] : kSeen;
   }
 
-  // Zeros unless `wanted`.
+  // Past the end it repeats the last key, instead of branching.
   template <class T, int N>
-  __device__ __forceinline__ Packed<T, N> read(const Heads& from, int key, int channel, bool wanted) const {
-    return wanted ? load<T, N>(head_start<T>(from, sample, key, head) + channel) : Packed<T, N>{};
+  __device__ __forceinline__ Packed<T, N> read(const Heads& from, int key, int channel) const {
+    return load<T, N>(head_start<T>(from, sample, 0, head) + channel +
+                      min(key, last_key) * from.token_stride);
   }
 
   __device__ __forceinline__ float* statistic(Statistic which) const {
@@ -100,13 +102,13 @@ __global__ __launch_bounds__(kSumThreads) void sum_keys(const __grid_constant__ 
 #pragma unroll 1
   for (int first = share * split + row; first < end; first += kInFlight * kRows) {
     bool is_seen[kInFlight];
-    Packed<T, N> k[kInFlight], v[kInFlight];
+    Packed<T, N> k[kInFlight], v[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int key = first + i * kRows;
       is_seen[i] = key < end && keys.state(key) & kSeen;
-      k[i] = keys.read<T, N>(p.k, key, vector * N, is_seen[i]);
-      v[i] = keys.read<T, N>(p.v, key, vector * N, kValues && is_seen[i]);
+      k[i] = keys.read<T, N>(p.k, key, vector * N);
+      if constexpr (kValues) v[i] = keys.read<T, N>(p.v, key, vector * N);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -137,12 +139,14 @@ __global__ __launch_bounds__(kSumThreads) void sum_keys(const __grid_constant__ 
 template <bool kValues>
 __global__ void finish_statistics(const __grid_constant__ Int8Params p) {
   const KeySet keys = wait_for_keys(p, blockIdx.x);
-  float totals[kPartials];
+  constexpr int kUsed = kValues ? kPartials : kValueSum;
+  float totals[kUsed];
 #pragma unroll
-  for (int partial = 0; partial < (kValues ? kPartials : kValueSum); ++partial) {
-    totals[partial] = identity(partial);
+  for (int partial = 0; partial < kUsed; ++partial) totals[partial] = identity(partial);
 #pragma unroll 8
-    for (int split = 0; split < p.splits; ++split) {
+  for (int split = 0; split < p.splits; ++split) {
+#pragma unroll
+    for (int partial = 0; partial < kUsed; ++partial) {
       totals[partial] = combine(partial, totals[partial], keys.partial(split, partial)[threadIdx.x]);
     }
   }
@@ -173,7 +177,7 @@ __device__ __forceinline__ float quantize_keys(const KeySet& keys, int first_key
   for (int i = 0; i < kOwn; ++i) {
     const int key = first_key + own_key + i * kStep;
     states[i] = keys.state(key);
-    loaded[i] = keys.read<T, N>(keys.p.k, key, chunk * N, states[i] & kSeen);
+    loaded[i] = keys.read<T, N>(keys.p.k, key, chunk * N);
   }
   const auto centered = [&](int i) {
     return map([&](float value, float own_mean) { return states[i] & kSeen ? value - own_mean : 0.0f; },
@@ -211,8 +215,7 @@ __device__ __forceinline__ void quantize_values(const KeySet& keys, int first_ke
       __ballot_sync(kFullWarp, keys.state(first_key + own_key + threadIdx.x % kOwn) & kSeen);
   Packed<T, 2> loaded[kOwn];
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i)
-    loaded[i] = keys.read<T, 2>(keys.p.v, first_key + own_key + i, channel, seen >> i & 1);
+  for (int i = 0; i < kOwn; ++i) loaded[i] = keys.read<T, 2>(keys.p.v, first_key + own_key + i, channel);
 
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
@@ -234,16 +237,19 @@ __device__ __forceinline__ void quantize_values(const KeySet& keys, int first_ke
   }
 }
 
-// A block for each tile. A KV head's neighbours come next, since they share its tokens' DRAM pages.
+// A block for each tile of K, and for each of V. The KV heads are neighbours, since they share DRAM pages.
 template <class T, int D, bool kValues>
-__global__ __launch_bounds__(2 * D) void quantize_tiles(const __grid_constant__ Int8Params p) {
+__global__ __launch_bounds__(2 * D, kQuantizingThreads /
+                                        (2 * D)) void quantize_tiles(const __grid_constant__ Int8Params p) {
   const uint32_t heads = p.batch * p.kv_heads;
   const KeySet keys = wait_for_keys(p, blockIdx.x % heads);
   const int tile = blockIdx.x / heads, first_key = tile * kInt8BlockN;
   if (first_key >= max(keys.length, 1)) return;
   const int64_t at = keys.index * p.key_tiles + tile;
   uint8_t* bytes = p.parts.tiles + at * tile_bytes(D, kValues);
-  if constexpr (kValues) quantize_values<T, D>(keys, first_key, bytes + tile_bytes(D, false));
+  if constexpr (kValues) {
+    if (blockIdx.y == 1) return quantize_values<T, D>(keys, first_key, bytes + tile_bytes(D, false));
+  }
   const float scale = quantize_keys<T, D>(keys, first_key, bytes);
   if (threadIdx.x == 0) p.parts.key_scales[at] = scale;
 }
@@ -256,9 +262,9 @@ Status prepare_tiles(const Int8Params& p, Stream stream) {
   if (status.ok())
     status = launch<sum_keys<T, D, kValues>>({dim3(heads * p.splits), dim3(kSumThreads)}, stream, p);
   if (status.ok()) status = launch<finish_statistics<kValues>>({dim3(heads), dim3(D)}, stream, p);
-  return status.ok()
-             ? launch<quantize_tiles<T, D, kValues>>({dim3(heads * p.key_tiles), dim3(2 * D)}, stream, p)
-             : status;
+  return status.ok() ? launch<quantize_tiles<T, D, kValues>>(
+                           {dim3(heads * p.key_tiles, 1 + kValues), dim3(2 * D)}, stream, p)
+                     : status;
 }
 
 }  // namespace

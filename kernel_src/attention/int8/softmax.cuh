@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention/softmax.cuh"
+#include "device/int8.cuh"
 #include "ptx/convert.cuh"
 
 namespace ltx::attention {
@@ -31,12 +32,13 @@ class ByteSoftmax {
       const float slope = fminf(fmaxf(kPerOctave * factors.rows[row], kLeastSlope), kMostSlope);
       const float tile_max = __fmul_rn(top, slope * (1.0f / kPerOctave));
       rescale.rows[row] = raise(row, tile_max);
-      // The FMA can only add whole bytes, so the scores are counted from where the byte is a whole one.
-      const float level = fmaxf(fmaf(tile_max - row_max_[row], kPerOctave, kTopByte), -1.0f),
-                  whole = ceilf(level);
-      origins[row] = top + __float2int_rn((whole - level) * ptx::reciprocal(slope));
+      // The FMA can only add whole bytes, so the scores are counted from where the byte is the next whole
+      // one. Adding kIntegerMagic rounds sooner than a conversion would.
+      const float above = fmaxf(fmaf(tile_max - row_max_[row], kPerOctave, kTopByte + 0.5f), -0.5f);
+      const float whole = above + kIntegerMagic, gap = (whole - kIntegerMagic) - above + 0.5f;
+      origins[row] = top + integer_of(fmaf(gap, ptx::reciprocal(slope), kIntegerMagic));
       slopes[row] = -slope;
-      offsets[row] = __int_as_float(max(static_cast<int>(whole), 0));
+      offsets[row] = __int_as_float(integer_of(whole));
     }
     pack(weights, [&](int i) {
       const int row = row_of(i);
@@ -67,6 +69,10 @@ class ByteSoftmax {
   static constexpr float kLeastSlope = 0x1p-22f, kMostSlope = 0x1p100f;
 
   float row_max_[2] = {-FLT_MAX, -FLT_MAX};
+
+  __device__ __forceinline__ static int integer_of(float plus_magic) {
+    return __float_as_int(plus_magic) - __float_as_int(kIntegerMagic);
+  }
 
   __device__ __forceinline__ float raise(int row, float tile_max) {
     const float before = row_max_[row];

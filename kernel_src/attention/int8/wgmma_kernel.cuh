@@ -41,12 +41,12 @@ struct Int8WgmmaAttention {
 
   // By the whole block.
   __device__ __forceinline__ void initialize() const {
-    const uint32_t ones = 0x38383838;  // in e4m3
+    constexpr uint32_t kOnes = 0x38383838;  // in e4m3
     constexpr int kChunks = 8 * Tiles::kOnesRows;
     static_assert(kStages * kChunks <= kThreads);
     const int stage = threadIdx.x / kChunks, chunk = threadIdx.x % kChunks;
     if (stage < kStages)
-      shared.stages[stage].v.chunks[0][D + chunk / 8][chunk % 8] = {ones, ones, ones, ones};
+      shared.stages[stage].v.chunks[0][D + chunk / 8][chunk % 8] = make_uint4(kOnes, kOnes, kOnes, kOnes);
     if (threadIdx.x == 0) shared.pipeline.init(1, 4 * kWarpgroups);
     ptx::fence_proxy_async();
     __syncthreads();
@@ -87,13 +87,18 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
       : Int8WgmmaAttention(block), warp(warp) {}
 
   __device__ __forceinline__ void run() {
+    constexpr int kPhase = Tiles::kPhaseInTurns;
+    if (kPhase != kNoPhase && warp / 4 == kWarpgroups - 1) leave<kPhase>();  // the first warpgroup goes first
     for_each_work(
         [&](const WorkTile& work, const SeqlenInfo& keys, int tiles) { attend(work, keys, tiles); });
+    if (kPhase != kNoPhase && warp / 4 == 0) enter<kPhase>();  // takes the last turn that was handed on
   }
 
  private:
   using Scores = uint32_t[kBlockN / 2];
   using Weights = uint32_t[kBlockN / 8];
+
+  static constexpr int kFirstTurnBarrier = 1;
 
   const int warp;
   PipelineState<kStages> state;
@@ -123,6 +128,8 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
       RowFactors rescale;
       shared.pipeline.consumer_wait(state);
       multiply_keys(scores);
+      enter<kSoftmax>();
+      ptx::fence_operand(scores);
       if (tile < whole_tiles && key_scale > 0.0f) {
         rescale = softmax.step(scores, factors, weights);
       } else {
@@ -133,6 +140,8 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
         mask_scores(masked, p, work, keys, first_query, tile * kBlockN);
         rescale = softmax.step(masked, weights);
       }
+      ptx::fence_operand(weights);
+      leave<kSoftmax>();
       add_values(weights, rescale);
       key_scale = next_scale;
     }
@@ -140,11 +149,25 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
     store_rows<T>(p, work, first_query, out);
   }
 
+  template <int kPhase>
+  __device__ __forceinline__ void enter() const {
+    if constexpr (kPhase == Tiles::kPhaseInTurns)
+      ptx::named_barrier_sync(kFirstTurnBarrier + warp / 4, 2 * ptx::kWarpgroupSize);
+  }
+
+  template <int kPhase>
+  __device__ __forceinline__ void leave() const {
+    const int next = warp / 4 == kWarpgroups - 1 ? 0 : warp / 4 + 1;
+    if constexpr (kPhase == Tiles::kPhaseInTurns)
+      ptx::named_barrier_arrive(kFirstTurnBarrier + next, 2 * ptx::kWarpgroupSize);
+  }
+
   // S = Q K^T
   __device__ __forceinline__ void multiply_keys(Scores& scores) {
     constexpr int kSides = kBlockN / kKeyRows;  // keys that share a row
     auto& sides = reinterpret_cast<uint32_t (&)[kSides][kKeyRows / 2]>(scores);
     const auto k = ptx::WgmmaDescriptor::at(shared.stages[state.stage].k.address());
+    enter<kScores>();
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kSides * D / 32; ++i) {
@@ -153,14 +176,14 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
     }
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
-    ptx::fence_operand(scores);
+    leave<kScores>();
   }
 
   // O = rescale * O + P V. The columns of ones give the sums of the very weights that were multiplied.
   __device__ __forceinline__ void add_values(Weights& weights, RowFactors rescale) {
     float term[(D + Tiles::kOnesRows) / 2];
     const auto v = ptx::WgmmaDescriptor::at(shared.stages[state.stage].v.address());
-    ptx::fence_operand(weights);
+    enter<kValues>();
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kBlockN / 32; ++step)
@@ -168,6 +191,7 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     ptx::fence_operand(term);
+    leave<kValues>();
     shared.pipeline.consumer_release(state);
 #pragma unroll
     for (int i = 0; i < D / 2; ++i) out[i] = fmaf(out[i], rescale.rows[row_of(i)], term[i]);

@@ -34,4 +34,19 @@ inline void mbarrier_wait(uint32_t barrier, uint32_t parity) {
   emulator::wait_until([&] { return Barrier::at(barrier).parity != parity; });
 }
 
+// Blocks that use these run one at a time, and leave none of them half full.
+inline Barrier named_barriers[16];
+
+inline void named_barrier_arrive(int id, int threads) {
+  Barrier& barrier = named_barriers[id];
+  if (barrier.pending == barrier.arrivals) barrier.arrivals = barrier.pending = threads;
+  barrier.count(1, 0);
+}
+
+inline void named_barrier_sync(int id, int threads) {
+  const uint32_t parity = named_barriers[id].parity;
+  named_barrier_arrive(id, threads);
+  emulator::wait_until([&] { return named_barriers[id].parity != parity; });
+}
+
 }  // namespace ltx::ptx

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from .._ops import ops
 
@@ -40,22 +41,23 @@ def _ask_major(gpu: torch.device) -> int:
 
 def major(gpu: torch.device) -> int:
     """A build for one older arch, run from its PTX, takes any newer card for that arch."""
-    if torch.compiler.is_compiling():
+    if is_dynamo_compiling():
         return _ask_major(gpu)
-    if gpu not in _majors:
-        _majors[gpu] = _ask_major(gpu)
-    return _majors[gpu]
+    return _majors.get(gpu) or _majors.setdefault(gpu, _ask_major(gpu))
 
 
 def takes(path: str, device: torch.device) -> bool:
     """The CPU takes every path, as its reference, so that the code around it runs with no GPU."""
-    if device.type != "cuda":
-        return device.type == "cpu"
+    kind = device.type
+    return gpu_takes(path, device) if kind == "cuda" else kind == "cpu"
+
+
+def gpu_takes(path: str, gpu: torch.device) -> bool:
     if path in _forced:
         return True
-    if device in _chosen and path in _chosen[device]:
-        return _chosen[device][path]
-    return major(device) in PROVEN_ON[path]
+    if gpu in _chosen and path in _chosen[gpu]:
+        return _chosen[gpu][path]
+    return major(gpu) in PROVEN_ON[path]
 
 
 def is_forced(path: str) -> bool:

@@ -37,14 +37,14 @@ _IS_SHORT_STEP = ContextVar("is_short_step", default=False)
 
 
 def has_tensor_cores(x: Tensor) -> bool:
-    return x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and paths.major(x.device) >= 8)
+    return paths.major(x.device) >= 8 if x.dtype is torch.bfloat16 else x.dtype is torch.float16
 
 
 def takes_our_attention(query: Tensor) -> bool:
     _, queries, _, head_dim = query.shape
     if query.is_cpu:
         return head_dim <= max(TUNED_HEAD_DIMS)
-    is_on = queries == 1 or paths.takes("attention", query.device)
+    is_on = queries == 1 or paths.gpu_takes("attention", query.device)
     return head_dim in TUNED_HEAD_DIMS and is_on and has_tensor_cores(query)
 
 
@@ -65,7 +65,7 @@ def takes_our_gemm(
     is_faster = m >= least_m and m * n >= least_outputs and not only_adds
     if not is_faster and (torch.compiler.is_compiling() or not _IS_SHORT_STEP.get()):
         return False
-    return paths.takes(path, like.device) and has_tensor_cores(like)
+    return paths.gpu_takes(path, like.device) and has_tensor_cores(like)
 
 
 def takes_our_lora(like: Tensor, m: int) -> bool:
@@ -93,12 +93,15 @@ def takes_int8_attention(query: Tensor, key: Tensor) -> bool:
     return is_long and paths.takes("int8", query.device) and (query.is_cpu or has_tensor_cores(query))
 
 
-def waits_for_python(x: Tensor, in_8_bits: bool, has_adapters: Callable[[], bool]) -> bool:
-    """Whether transformer blocks take less time on x than their launches take. Adapters double those."""
+def waits_for_python(x: Tensor, in_8_bits: bool, are_wrapped: Callable[[], bool]) -> bool:
+    """Whether transformer blocks take less time on x than their launches take.
+
+    Layers with adapters or stored weights take twice as long to launch.
+    """
     if x.numel() * x.shape[-1] > MAX_REPLAYED_WORK or x.dtype == torch.float32:
         return False
     are_ours = all(paths.takes(each, x.device) for each in (GEMM, "attention"))
-    return are_ours and (in_8_bits or (takes_our_lora(x, MIN_GEMM_M) and has_adapters()))
+    return are_ours and (in_8_bits or (takes_our_lora(x, MIN_GEMM_M) and are_wrapped()))
 
 
 @contextlib.contextmanager

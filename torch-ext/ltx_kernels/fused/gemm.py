@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import operator
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,7 +52,7 @@ def read(layer: nn.Module | Linear, x: Activation, more_columns: int = 0) -> Lin
 
 
 def rows_of(x: Activation) -> int:
-    return functools.reduce(operator.mul, x.shape[:-1], 1)
+    return math.prod(tuple(x.shape)[:-1])
 
 
 def supports(x: Tensor, layers: Sequence[Linear]) -> bool:

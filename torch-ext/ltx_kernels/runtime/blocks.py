@@ -39,7 +39,7 @@ def run_blocks(model: nn.Module, blocks: Any, x: Any, inputs: dict[str, Any]) ->
         mark = mark_of(model)
         format = mark.precision.gemm
         if not torch.is_grad_enabled() and rules.waits_for_python(
-            x, format is not None, lambda: _has_adapters(blocks[:1])
+            x, format is not None, lambda: _has_wrapped_layers(blocks[0])
         ):
             return _run_short_step(mark.kept(model, GraphCache), _Step(blocks, x, inputs, format))
         mark.release(model)
@@ -115,12 +115,9 @@ def _reading(layer: nn.Module) -> list[object] | None:
     ]
 
 
-def _has_adapters(blocks: nn.Module) -> bool:
-    layers = filter(linears.is_wrapped, _modules(blocks))
-    try:
-        return any(linears.read(layer).adapters for layer in layers)
-    except linears.Unreadable:
-        return False
+def _has_wrapped_layers(block: nn.Module) -> bool:
+    layers = [each for each in _modules(block) if linears.is_wrapped(each)]
+    return bool(layers) and all(map(_reading, layers))
 
 
 def _is_plain(module: nn.Module) -> bool:
