@@ -6,14 +6,16 @@
         k.rmsnorm(x)  # a CPU tensor, through the real binding and kernel
 
 g++ compiles the sources against runtime.h, and a header in this folder replaces the one with the same path in
-kernel_src. Outputs and dynamic shared memory start as NaNs, and a misaligned access ends the process. It says
-nothing of speed, of the memory model or of what nvcc does.
+kernel_src. Outputs and dynamic shared memory start as NaNs. A misaligned access ends the process, as does a
+read past an input's storage. It says nothing of speed, of the memory model or of what nvcc does.
 """
 
 import contextlib
 import ctypes
 import functools
 import hashlib
+import math
+import mmap
 import os
 import subprocess
 import warnings
@@ -22,6 +24,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tools import PROJECT_ROOT
 from tools.build import flags
@@ -111,6 +114,27 @@ def _load(sources):
     return ctypes.CDLL(str(binary)), getattr(torch.ops, namespace)
 
 
+def _before_a_guard_page(tensor):
+    """A copy whose storage ends where nothing can be read."""
+    stored = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    if len(stored) == 0 or stored.data_ptr() % 16:
+        return tensor
+    readable = math.ceil(len(stored) / mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = mmap.mmap(-1, readable + mmap.PAGESIZE)
+    start = (readable - len(stored)) // 16 * 16
+    copy = torch.frombuffer(pages, dtype=torch.uint8, count=len(stored), offset=start).copy_(stored)
+    guard = ctypes.c_void_p(copy.data_ptr() - start + readable)
+    assert ctypes.CDLL(None).mprotect(guard, mmap.PAGESIZE, 0) == 0
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return tensor.new_empty(0).set_(copy.untyped_storage(), *layout)
+
+
+def _with_guard_pages(op):
+    if op._schema.is_mutable:
+        return op
+    return lambda *arguments: op(*tree_map_only(torch.Tensor, _before_a_guard_page, arguments))
+
+
 @dataclass(frozen=True)
 class Emulated:
     ops: list[str]  # of those that the bindings among the sources register
@@ -128,5 +152,6 @@ class Emulated:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                 for name in self.ops:
-                    library.impl(name, getattr(emulated, name).default, "CPU", allow_override=True)
+                    op = _with_guard_pages(getattr(emulated, name).default)
+                    library.impl(name, op, "CPU", allow_override=True)
             yield
