@@ -404,3 +404,21 @@ def test_gemmas_small_weights_are_not_lost_beside_the_one(k):
     norm.weight.fill_(2**-8 - 2**-12)  # 1 + weight is 1 in bf16
     x = torch.randn(64, 64).bfloat16()
     assert (patched_copy(k, norm)(x) != norm(x)).float().mean() < 0.01
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"scale": 1000}, {"flip_sin_to_cos": False}, {"num_channels": 255}, {"downscale_freq_shift": 0}],
+    ids=str,
+)
+def test_dits_timestep_embedding_is_stocks_bit_for_bit(k, device, options, autocast):
+    stock = DIT.build(device)
+    vars(stock.transformer_blocks[0].norm1.emb.time_proj).update(options)
+    ours, theirs = (
+        each.transformer_blocks[0].norm1.emb.time_proj for each in (patched_copy(k, stock), stock)
+    )
+    assert k.patching.marks.mark_of(ours) is not None
+    with torch.autocast(device, enabled=autocast):
+        for timesteps in (torch.arange(1000, device=device), 1000 * torch.rand(9, device=device).half()):
+            assert torch.equal(ours(timesteps), theirs(timesteps))
