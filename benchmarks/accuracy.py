@@ -43,6 +43,7 @@ def _results(kernels: ModuleType, model: Any, run: Callable[[Any], Tensor]) -> I
 
 
 def language_model(kernels: ModuleType, device: str, passages: int) -> None:
+    kernels.dispatch.rules.MIN_INT8_KEYS = TOKENS // 2  # to show the error of what only longer texts take
     model = AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.bfloat16).to(device)
     texts = sorted(topics.values(), key=len)[-passages:]
     tokenizer = AutoTokenizer.from_pretrained(CHECKPOINT)

@@ -73,8 +73,8 @@ def _lora_in_pytorchs_gemms(setting: Setting) -> Callable[[], Result]:
 def _stored(setting: Setting, video: Video = SHORT, fp8: bool = False) -> Callable[[], Result]:
     """The compiled model holds the same values in 16 bits, to show how far rounding moves the result."""
     wide, step = _model_and_step(setting, video)
-    eager = copy.deepcopy(wide)
-    ours = sharing_weights(eager)
+    # Each has weights of its own, since the stock hooks replace them at every step.
+    eager, ours = copy.deepcopy(wide), copy.deepcopy(wide)
     for model in (eager, ours):
         model.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16)
     wide.load_state_dict(eager.state_dict())
@@ -95,9 +95,9 @@ def cases() -> Iterator[Case]:
         ("rank 64 disabled", functools.partial(_lora, then="disable_adapters"), 5),
         ("rank 64 PyTorch's GEMMs", _lora_in_pytorchs_gemms, 5),
         ("rank 64 704x480 121 frames", functools.partial(_lora, video=LONG), 5),
-        ("e4m3 storage", _stored, 6),
-        ("e4m3 storage fp8", functools.partial(_stored, fp8=True), 6),
-        ("e4m3 storage 704x480 121 frames", functools.partial(_stored, video=LONG), 6),
+        ("e4m3 storage", _stored, 7),
+        ("e4m3 storage fp8", functools.partial(_stored, fp8=True), 7),
+        ("e4m3 storage 704x480 121 frames", functools.partial(_stored, video=LONG), 7),
     ]
     for name, prepare, gigabytes in workloads:
         yield Case(f"adapter {name}", prepare, gigabytes)

@@ -25,8 +25,16 @@ class WideLtx(Ltx):
         return ltx_transformer("tiny", device, dtype, **heads)
 
 
+class LongLlama(Llama):
+    def prompt(self, device, length=3):
+        """Twice as long, since a causal query sees half of it."""
+        return super().prompt(device, 2 * length)
+
+
 LTX = WideLtx()
-LLAMA = Llama("qwen2", hidden_size=128, num_attention_heads=2, num_key_value_heads=1, intermediate_size=192)
+LLAMA = LongLlama(
+    "qwen2", hidden_size=128, num_attention_heads=2, num_key_value_heads=1, intermediate_size=192
+)
 each_subject = pytest.mark.parametrize("subject", [LTX, LLAMA], ids=["ltx", "qwen2"])
 # The tiny Llama's large weights pass an error on, amplified, through every layer.
 LIMITS = {LTX: 0.015, LLAMA: 0.08}

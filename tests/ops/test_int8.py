@@ -140,7 +140,8 @@ def test_offsets_past_32_bits(k, require_memory):
     key, v = torch.empty(2, 17, 2**17, 8, 128, device="cuda", dtype=gpu_half()).normal_()
     q = torch.randn_like(key[:, :40])
     last = k.attention(q, key, v, int8=True)[-1:]
-    assert distance(last, k.attention(q[-1:], key[-1:], v[-1:])) < int8_checks.ERROR_WITH_E4M3
+    alone = k.attention(q[-1:], key[-1:].clone(), v[-1:].clone(), int8=True)  # at small offsets
+    assert distance(last, alone) < int8_checks.ERROR_WITH_E4M3 / 4
 
 
 @pytest.mark.gpu

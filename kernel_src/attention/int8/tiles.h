@@ -10,17 +10,13 @@ constexpr int tile_bytes(int head_dim, bool has_values) {
   return (1 + has_values) * kInt8BlockN * head_dim;
 }
 
-// The parts of a consumer's work on a tile of keys.
-enum Phase { kNoPhase, kScores, kSoftmax, kValues };
-
 template <int D>
 struct Int8WgmmaTiles {
   static constexpr int kHeadDim = D;
   static constexpr int kWarpgroups = D == 64 ? 3 : 2;  // consumers, of 64 queries each
   static constexpr int kStages = D == 64 ? 6 : 4;
-  // The warpgroups take turns at it. That keeps them out of step, or all would want the tensor cores at once,
-  // and then all the ALUs.
-  static constexpr int kPhaseInTurns = D == 64 ? kScores : kSoftmax;
+  // Two warpgroups in step would both want the tensor cores, and then both the ALUs. Three gain nothing.
+  static constexpr bool kSoftmaxInTurns = kWarpgroups == 2;
   static constexpr int kOnesRows = 8;  // below V^T, whose products are the row sums
   static constexpr int kBarrierBytes = 128;
   static constexpr int kSharedBytes =

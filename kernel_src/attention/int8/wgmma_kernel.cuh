@@ -87,11 +87,10 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
       : Int8WgmmaAttention(block), warp(warp) {}
 
   __device__ __forceinline__ void run() {
-    constexpr int kPhase = Tiles::kPhaseInTurns;
-    if (kPhase != kNoPhase && warp / 4 == kWarpgroups - 1) leave<kPhase>();  // the first warpgroup goes first
+    if (warp / 4 == kWarpgroups - 1) pass_turn();  // the first warpgroup goes first
     for_each_work(
         [&](const WorkTile& work, const SeqlenInfo& keys, int tiles) { attend(work, keys, tiles); });
-    if (kPhase != kNoPhase && warp / 4 == 0) enter<kPhase>();  // takes the last turn that was handed on
+    if (warp / 4 == 0) await_turn();  // takes the last turn that was handed on
   }
 
  private:
@@ -128,7 +127,7 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
       RowFactors rescale;
       shared.pipeline.consumer_wait(state);
       multiply_keys(scores);
-      enter<kSoftmax>();
+      await_turn();
       ptx::fence_operand(scores);
       if (tile < whole_tiles && key_scale > 0.0f) {
         rescale = softmax.step(scores, factors, weights);
@@ -141,7 +140,7 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
         rescale = softmax.step(masked, weights);
       }
       ptx::fence_operand(weights);
-      leave<kSoftmax>();
+      pass_turn();
       add_values(weights, rescale);
       key_scale = next_scale;
     }
@@ -149,16 +148,14 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
     store_rows<T>(p, work, first_query, out);
   }
 
-  template <int kPhase>
-  __device__ __forceinline__ void enter() const {
-    if constexpr (kPhase == Tiles::kPhaseInTurns)
+  __device__ __forceinline__ void await_turn() const {
+    if constexpr (Tiles::kSoftmaxInTurns)
       ptx::named_barrier_sync(kFirstTurnBarrier + warp / 4, 2 * ptx::kWarpgroupSize);
   }
 
-  template <int kPhase>
-  __device__ __forceinline__ void leave() const {
+  __device__ __forceinline__ void pass_turn() const {
     const int next = warp / 4 == kWarpgroups - 1 ? 0 : warp / 4 + 1;
-    if constexpr (kPhase == Tiles::kPhaseInTurns)
+    if constexpr (Tiles::kSoftmaxInTurns)
       ptx::named_barrier_arrive(kFirstTurnBarrier + next, 2 * ptx::kWarpgroupSize);
   }
 
@@ -167,7 +164,6 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
     constexpr int kSides = kBlockN / kKeyRows;  // keys that share a row
     auto& sides = reinterpret_cast<uint32_t (&)[kSides][kKeyRows / 2]>(scores);
     const auto k = ptx::WgmmaDescriptor::at(shared.stages[state.stage].k.address());
-    enter<kScores>();
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kSides * D / 32; ++i) {
@@ -176,14 +172,12 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
     }
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
-    leave<kScores>();
   }
 
   // O = rescale * O + P V. The columns of ones give the sums of the very weights that were multiplied.
   __device__ __forceinline__ void add_values(Weights& weights, RowFactors rescale) {
     float term[(D + Tiles::kOnesRows) / 2];
     const auto v = ptx::WgmmaDescriptor::at(shared.stages[state.stage].v.address());
-    enter<kValues>();
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kBlockN / 32; ++step)
@@ -191,7 +185,6 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     ptx::fence_operand(term);
-    leave<kValues>();
     shared.pipeline.consumer_release(state);
 #pragma unroll
     for (int i = 0; i < D / 2; ++i) out[i] = fmaf(out[i], rescale.rows[row_of(i)], term[i]);

@@ -23,7 +23,7 @@ MIN_GEMM_M, MIN_GEMM_OUTPUTS = 1024, 1024 * 2048
 # Several layers in one launch save launches, which is what counts at these sizes. So does an epilogue,
 # while K is too short for the GEMM to take longer than a launch.
 MIN_JOINT_M, MIN_JOINT_OUTPUTS, MAX_SHORT_K = 128, 128 * 512, 5120
-MIN_INT8_QUERIES, MIN_INT8_KEYS = 2048, 4096  # with fewer, quantising costs what 8 bits save
+MIN_INT8_QUERIES, MIN_INT8_KEYS = 2048, 6144  # with fewer, quantising costs what 8 bits save
 MIN_CPU_M = 32  # the reference widens the weights on every call
 MAX_REPLAYED_WORK = 12_000 * 2048**2  # M times the width squared: about 2 ms a block
 
@@ -85,11 +85,12 @@ def takes_8_bits(name: str, like: Tensor, m: int, n: int, layers: int = 1) -> bo
     return takes_our_gemm(like, m, n, layers > 1, path=GEMM if name == "fp8" else name)
 
 
-def takes_int8_attention(query: Tensor, key: Tensor) -> bool:
+def takes_int8_attention(query: Tensor, key: Tensor, causal: bool) -> bool:
     """For a model that was given that precision."""
     if torch.is_grad_enabled() or query.dtype == torch.float32:
         return False
-    is_long = query.shape[1] >= MIN_INT8_QUERIES and key.shape[1] >= MIN_INT8_KEYS
+    mean_keys_seen = key.shape[1] - causal * query.shape[1] // 2
+    is_long = query.shape[1] >= MIN_INT8_QUERIES and mean_keys_seen >= MIN_INT8_KEYS
     return is_long and paths.takes("int8", query.device) and (query.is_cpu or has_tensor_cores(query))
 
 

@@ -104,7 +104,7 @@ def attention(
     in_int8 = (
         mark_of(owner).precision.int8_attention
         and query.shape[3] in attention_int8.HEAD_DIMS
-        and rules.takes_int8_attention(query, key)
+        and rules.takes_int8_attention(query, key, causal)
     )
     if not (
         (in_int8 or (ops.supports(query.shape[3]) and rules.takes_our_attention(query)))

@@ -13,14 +13,12 @@ from ..patching.guards import are_alike, bare_mark, has_stock_base, is_stock, ow
 from ..patching.patch import RUN_STOCK
 from .video import Activate, Filters, NormStep, Video, activate, plain_filters
 
-# Convolutions with one of these numbers of channels run with the other, the rest being zeros. cuDNN is slow
-# at Wan's 96, so {96: 128} may repay its extra work.
-PADDED_CHANNELS: dict[int, int] = {}
+# cuDNN is so slow at Wan's 96 channels that it is faster at 128, the rest being zeros.
+PADDED_CHANNELS = {96: 128}
 
 CACHED_FRAMES = 2
-DOUBLES_PIXELS = (
-    "doubles pixels"  # the spec of a subclass of `nn.Upsample` that only changes dtypes around it
-)
+# The spec of a subclass of `nn.Upsample` that only changes dtypes around it.
+DOUBLES_PIXELS = "doubles pixels"
 
 
 class ChunkConvSpec(NamedTuple):
