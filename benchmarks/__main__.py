@@ -62,9 +62,8 @@ def main() -> int:
     done = sum(case.name in results for case in cases)
     print(f"{done} of {len(cases)} results are in {arguments.output}")
 
-    charted = [case.name for case in everything if case.charted]
-    if device == "cuda" and all(name in results for name in charted):
-        chart.draw(CHART, machine["card"], {name: results[name] for name in charted})
+    if device == "cuda" and all(name in results for name in chart.CASES):
+        chart.draw(CHART, machine["card"], {name: results[name] for name in chart.CASES})
         print(f"The chart is in {CHART}")
     return 0 if done == len(cases) else 1
 

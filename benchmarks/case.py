@@ -48,7 +48,6 @@ class Case:
     name: str
     prepare: Prepare
     gigabytes: int = 0  # a model's GPU memory at its peak, estimated with room to spare; ops give none
-    charted: bool = False
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

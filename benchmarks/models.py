@@ -116,4 +116,4 @@ def cases() -> Iterator[Case]:
         ("Llama-3-8B prefill 1000", functools.partial(_llama_prefill, 1000), 20),
     ]
     for name, prepare, gigabytes in workloads:
-        yield Case(f"model {name}", prepare, gigabytes, charted=True)
+        yield Case(f"model {name}", prepare, gigabytes)

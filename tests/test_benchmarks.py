@@ -10,7 +10,7 @@ import time
 import pytest
 import torch
 
-from benchmarks import chart, fp8
+from benchmarks import chart, fp8, runner
 from benchmarks.case import Result
 from benchmarks.linear import Shape
 from benchmarks.timing import alternate
@@ -97,6 +97,7 @@ def test_the_chart_shows_the_measured_times(tmp_path):
     seconds = {"ours": 0.04, "compiled": 0.05, "eager": 0.08}
     chart.draw(tmp_path / "chart.svg", "a card", {"model step": Result(seconds, ("compiled",), 0.0)})
     assert all(f"{1000 * each:.1f} ms" in (tmp_path / "chart.svg").read_text() for each in seconds.values())
+    assert set(chart.CASES) <= {case.name for case in runner.all_cases()}
 
 
 def test_grids_expand_to_configs():
