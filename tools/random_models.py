@@ -84,7 +84,7 @@ _TINY_VAE_095 = {
     "decoder_layers_per_block": (2, 1, 1, 2),
 }
 
-CAUSAL_LM_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+CAUSAL_LM_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3", "granite", "phi3")
 CAUSAL_LM_SIZES: dict[str, dict[str, Any]] = {
     "tiny": {
         "num_hidden_layers": 2,
@@ -409,6 +409,7 @@ def causal_lm(
         "rms_norm_eps": 1e-5,
         "bos_token_id": None,
         "eos_token_id": None,
+        "pad_token_id": None,
         **_sized(CAUSAL_LM_SIZES, size),
         **config_overrides,
     }

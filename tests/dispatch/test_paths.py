@@ -43,7 +43,7 @@ def place(k, paths, monkeypatch):
 @pytest.fixture
 def optional_mlp(k, paths, monkeypatch):
     monkeypatch.setitem(paths.PROVEN_ON, "mlp", ())
-    llama = k.models.transformers.llama.FAMILY
+    llama = k.models.transformers.decoders.FAMILY
     mlps = {name: patch for name, patch in llama.own.items() if name.endswith("MLP")}
     monkeypatch.setattr(k.api, "FAMILIES", (dataclasses.replace(llama, own=mlps, path="mlp"), llama))
 

@@ -103,6 +103,24 @@ class Ltx:
         ).frames
 
 
+DECODERS = {
+    "ministral": {
+        "family": "ministral",
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "smollm3": {"family": "smollm3", "no_rope_layers": [0, 1]},
+    "granite": {
+        "family": "granite",
+        "attention_multiplier": 0.125,
+        "residual_multiplier": 0.22,
+        "embedding_multiplier": 12.0,
+        "logits_scaling": 8.0,
+    },
+    "phi3": {"family": "phi3"},
+}
+
+
 class Llama:
     lora_targets = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
     norm = "model.layers.0.post_attention_layernorm"

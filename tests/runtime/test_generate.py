@@ -9,7 +9,7 @@ from transformers import DynamicCache, GenerationConfig, LlamaForCausalLM
 
 from tests.gpu_checks import gpu_half, require_tensor_cores
 from tests.models.smollm2 import load_slice
-from tests.models.subjects import counted
+from tests.models.subjects import DECODERS, counted
 from tests.runtime.generating import STEPS, Twins, cache_name, generate, kept_step, left_padding, prompt_of
 from tools.random_models import causal_lm
 
@@ -20,6 +20,7 @@ CONFIGS = {
     "mistral-wide": {"family": "mistral", "sliding_window": 14, "head_dim": 64},
     "qwen2": {"family": "qwen2", "use_sliding_window": True, "max_window_layers": 1, "sliding_window": 5},
     "qwen3": {"family": "qwen3", "head_dim": 32},
+    **DECODERS,
 }
 each_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 # The prompt has 11 tokens, so those that change with the length do so during the call.

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import DynamicCache, LlamaForCausalLM, StaticCache
+from transformers import CompileConfig, DynamicCache, LlamaForCausalLM, StaticCache
 from transformers.cache_utils import DynamicLayer
 from transformers.generation import utils as generation_utils
 from transformers.models.llama import modeling_llama
@@ -17,7 +17,11 @@ from tests.runtime.generating import Twins, cache_name, generate, prompt_of
 CALLS = {
     "beam search": {"num_beams": 2},
     "assisted generation": {"prompt_lookup_num_tokens": 2},
-    "the cache is static": {"cache_implementation": "static", "disable_compile": True},
+    "compile_config is set": {
+        "cache_implementation": "static",
+        "compile_config": CompileConfig(),
+        "disable_compile": True,
+    },
     "output_hidden_states is set": {"output_hidden_states": True},
     "use_cache is off": {"use_cache": False},
     "is_causal is set": {"is_causal": True},

@@ -14,7 +14,7 @@ from .linear import linear, linear_of_joined
 from .mlp import activate, geglu, glu
 from .norm_modulate import NormSpec, norm, norm_modulate
 from .qk_norm_rope import Rope
-from .residual import Modulation, add, modulations, per_sample
+from .residual import Modulation, add, add_scaled, modulations, per_sample
 
 __all__ = [
     "Activation",
@@ -24,6 +24,7 @@ __all__ = [
     "Rope",
     "activate",
     "add",
+    "add_scaled",
     "attention",
     "call",
     "geglu",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,11 @@ class AttentionSpec(NamedTuple):
     projections: tuple[str, ...]  # three, or one whose outputs lie side by side
     norms: tuple[str, ...] = ()  # of q and of k
     norms_span_heads: bool = False
+    widths: Callable[[Any], list[int]] | None = None  # from the module to those of one projection's parts
+
+
+def _thirds(joined: Tensor, widths: list[int] | None) -> Sequence[Tensor]:
+    return joined.chunk(3, dim=-1) if widths is None else joined.split(widths, dim=-1)
 
 
 def qkv(
@@ -41,7 +47,7 @@ def qkv(
     """Each `[B, S, H, D]`; give `heads` or `head_dim`. The caller has seen that RoPE `covers` its inputs."""
     layers = [module._modules[name] for name in spec.projections]
     if len(layers) == 1:
-        parts = value(linear(module, layers[0], x)).chunk(3, dim=-1)
+        parts = _thirds(value(linear(module, layers[0], x)), spec.widths and spec.widths(module))
     elif context is None:
         parts = joint_linear(module, layers, x)
     else:

@@ -27,10 +27,18 @@ class DecoderSpec(NamedTuple):
     out: str = "o_proj"
     mlp_norm: str = "post_attention_layernorm"
     mlp: str = "mlp"
-    glu: tuple[str, str, str] = ("gate_proj", "up_proj", "act_fn")
+    glu: tuple[str, ...] = ("gate_proj", "up_proj")  # or one whose outputs lie side by side
+    activation: str = "act_fn"
     down: str = "down_proj"
     # From the attention module to the number of keys that a query sees, or None. Absent if no layer slides.
     window: Callable[[Any], int | None] | None = None
+    dropouts: tuple[str, ...] = ()  # after attention, and after the MLP
+    # Attributes that only some families have.
+    has_rope: str = ""  # the attention module's
+    residual_factor: str = ""  # the layer's, for both branches
+    embedding_factor: str = ""  # the body's
+    logits_divisor: str = ""  # the config's
+    short_context: str = ""  # the config's: a text that outgrows this length gets a new KV cache
 
 
 class StepNorm(NamedTuple):
@@ -44,6 +52,7 @@ class StepLayer(NamedTuple):
     attention_norm: StepNorm
     qkv: tuple[Parameters, ...]
     head_norms: tuple[StepNorm, ...]  # of q and k, or none
+    has_rope: bool
     scale: float
     window: int  # 0 for none
     out: Parameters
@@ -52,21 +61,25 @@ class StepLayer(NamedTuple):
     up: Parameters
     activation: int
     down: Parameters
+    residual_factor: float
 
 
 def step_layer(
-    layer: StepLayer, x: Tensor, rope: Any, kv_cache: Any, lengths: Tensor, mask: Tensor | None
+    layer: StepLayer, x: Tensor, rope: Any, gate: Any, kv_cache: Any, lengths: Tensor, mask: Tensor | None
 ) -> Tensor:
-    """For one token a sample, `[B, width]`, whose key and value go into the KV cache at `lengths - 1`."""
+    """For one token a sample, `[B, width]`, whose key and value go into the KV cache at `lengths - 1`.
+
+    `gate` is the residual factor's two terms.
+    """
     q_norm, k_norm = layer.head_norms or (StepNorm(None, 0.0),) * 2
     projections = [each for pair in layer.qkv for each in pair]
     query = decode.norm_qkv_append(
         x, *layer.attention_norm, *projections, q_norm.weight, *k_norm, *rope, *kv_cache, lengths
     )
     heads, _ = attention_op(query, *kv_cache, mask, lengths, layer.scale, True, layer.window, False)
-    x = linear_op(heads.flatten(1), *layer.out, NO_ACTIVATION, None, None, x, *NO_LORA)
+    x = linear_op(heads.flatten(1), *layer.out, NO_ACTIVATION, *gate, x, *NO_LORA)
     gated = decode.norm_linear_glu(x, *layer.mlp_norm, *layer.gate, *layer.up, layer.activation)
-    return linear_op(gated, *layer.down, NO_ACTIVATION, None, None, x, *NO_LORA)
+    return linear_op(gated, *layer.down, NO_ACTIVATION, *gate, x, *NO_LORA)
 
 
 def step_logits(x: Tensor, norm: StepNorm, head: Parameters) -> Tensor:

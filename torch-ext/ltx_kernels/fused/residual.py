@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -103,3 +104,19 @@ def add(
         return residual + update
     total = residual + update * summed(gate)
     return total.type_as(residual) if gate.in_fp32 else total
+
+
+def constant_gate(x: Tensor, factor: float) -> Modulation:
+    """For `[B, S, D]` outputs like x. Its first term is exact in bf16, and its second is the rest."""
+    mantissa, exponent = math.frexp(factor)
+    leading, width = math.ldexp(round(mantissa * 2**8), exponent - 8), x.shape[-1]
+    return Modulation(x.new_full((1, 1, width), leading), x.new_full((width,), factor - leading))
+
+
+def add_scaled(x: Activation, update: Activation, factor: float, *, is_last_use: bool = False) -> Any:
+    """`x + factor * update`."""
+    if factor == 1:
+        return add(x, update, is_last_use=is_last_use)
+    if isinstance(factor, (int, float)) and len(x.shape) == 3 and are_alike(like(x), like(update)):
+        return add(x, update, constant_gate(like(x), factor))
+    return value(x) + value(update) * factor

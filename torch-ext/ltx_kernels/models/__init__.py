@@ -14,11 +14,11 @@ from .diffusers import (
     wan,
     wan_vae,
 )
-from .transformers import falcon, gemma, llama
+from .transformers import decoders, falcon, gemma
 
 _DIFFUSERS = (ltx_video, ltx_vae, ltx2, ltx2_vae, wan, qwen_image, flux, flux2, basic_block, unet)
 FAMILIES = (
-    *(each.FAMILY for each in (*_DIFFUSERS, llama, falcon, gemma)),
+    *(each.FAMILY for each in (*_DIFFUSERS, decoders, falcon, gemma)),
     *wan_vae.FAMILIES,
     *latent_upsampler.FAMILIES,
 )

@@ -1,27 +1,20 @@
-"""Llama, Mistral, Qwen2 and Qwen3: one decoder, with a spec for each."""
+"""Llama's decoder layer, and that of every family with a spec in `decoders.py`."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
-from ...fused import Activation, NormSpec, add, call, glu, linear, norm, qkv
+from ...fused import Activation, NormSpec, add_scaled, call, glu, linear, norm, qkv
 from ...fused.decoder import DecoderSpec
+from ...fused.packed import packed_glu, packed_linear
 from ...patching.marks import mark_of
-from ...patching.patch import RUN_STOCK, Family, Patch, patch
+from ...patching.patch import RUN_STOCK, Patch, patch
 from ...patching.stock_code import Skip, qualified_name
-from ...runtime import generation
 from ...runtime.generation.coverage import CACHE_NAMES
 from .attention import attend, rope_for, study_attention, study_cache_names
 
-LLAMA = DecoderSpec()
-QWEN2 = DecoderSpec(window=lambda attn: attn.sliding_window)
-SPECS = {
-    "Llama": LLAMA,
-    "Mistral": DecoderSpec(window=lambda attn: getattr(attn.config, "sliding_window", None)),
-    "Qwen2": QWEN2,
-    "Qwen3": QWEN2._replace(qkv=LLAMA.qkv._replace(norms=("q_norm", "k_norm"))),
-}
 RMS_NORM = Patch(
     norm,
     "one pass",
@@ -32,25 +25,30 @@ RMS_NORM = Patch(
 SILU_CLASSES = ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation")
 
 
-def _study_mlp(module: Any) -> None:
-    if qualified_name(type(module.act_fn)) not in SILU_CLASSES:
-        raise Skip(f"its activation is {type(module.act_fn).__name__}, not SiLU")
+def _study_mlp(spec: DecoderSpec, module: Any) -> None:
+    activation = type(getattr(module, spec.activation))
+    if qualified_name(activation) not in SILU_CLASSES:
+        raise Skip(f"its activation is {activation.__name__}, not SiLU")
 
 
-@patch(
-    "SwiGLU", "gate_proj up_proj down_proj act_fn", linears="gate_proj up_proj down_proj", study=_study_mlp
-)
+@patch("SwiGLU", "")
 def mlp(self: Any, x: Activation) -> Activation:
     spec, children = mark_of(self).spec, self._modules
-    gate, up, activation = [children[name] for name in spec.glu]
-    return linear(self, children[spec.down], glu(self, gate, up, activation, x))
+    gate, up = children[spec.glu[0]], children[spec.glu[1]]
+    return linear(self, children[spec.down], glu(self, gate, up, children[spec.activation], x))
+
+
+@patch("SwiGLU", "")
+def packed_mlp(self: Any, hidden_states: Activation) -> Activation:
+    spec, children = mark_of(self).spec, self._modules
+    both = packed_linear(self, children[spec.glu[0]], hidden_states)
+    return linear(self, children[spec.down], packed_glu(children[spec.activation], both))
 
 
 @patch(
     "RoPE of q and k, attention",
-    "q_proj k_proj v_proj o_proj head_dim layer_idx config training attention_dropout scaling",
+    "head_dim layer_idx config training attention_dropout scaling",
     *(f"hidden_states position_embeddings attention_mask {name} kwargs" for name in CACHE_NAMES),
-    linears="q_proj k_proj v_proj o_proj",
     study=study_attention,
     head_dim=lambda attn: attn.head_dim,
 )
@@ -66,6 +64,8 @@ def attention(
     rope = rope_for(hidden_states, position_embeddings, self.head_dim)
     if args or facts.other_cache_name in kwargs or rope is None:
         return RUN_STOCK
+    if spec.has_rope and not getattr(self, spec.has_rope):
+        rope = None
     cache = kwargs.pop(facts.cache_name, None)
     query, key, values = [
         each.transpose(1, 2) for each in qkv(self, spec.qkv, hidden_states, head_dim=self.head_dim, rope=rope)
@@ -99,24 +99,38 @@ def layer(self: Any, hidden_states: Activation, *args: Any, **kwargs: Any) -> Ac
         "use_cache": False,
         "position_embeddings": None,
     }
+    factor = getattr(self, spec.residual_factor) if spec.residual_factor else 1
     update = call(children[spec.attention_norm], hidden_states)
     update = call(children[spec.attention], hidden_states=update, **{**defaults, **kwargs})[0]
-    x = add(hidden_states, update)
+    x = add_scaled(
+        hidden_states, call(children[spec.dropouts[0]], update) if spec.dropouts else update, factor
+    )
     update = call(children[spec.mlp], call(children[spec.mlp_norm], x))
-    return add(x, update, is_last_use=True)
+    update = call(children[spec.dropouts[1]], update) if spec.dropouts else update
+    return add_scaled(x, update, factor, is_last_use=True)
 
 
-def _family() -> Family:
-    own, generators = {}, {}
-    for name, spec in SPECS.items():
-        prefix = f"transformers.models.{name.lower()}.modeling_{name.lower()}.{name}"
-        reads = " ".join((attention.reads, *spec.qkv.norms, "sliding_window" if spec.window else ""))
-        own[prefix + "DecoderLayer"] = dataclasses.replace(layer, spec=spec)
-        own[prefix + "Attention"] = dataclasses.replace(attention, spec=spec, reads=reads)
-        own[prefix + "MLP"] = dataclasses.replace(mlp, spec=spec)
-        own[prefix + "RMSNorm"] = RMS_NORM
-        generators[prefix + "ForCausalLM"] = generation.install
-    return Family(", ".join(SPECS), own, generators=generators)
+def patches_for(spec: DecoderSpec) -> dict[str, Patch]:
+    """By the end of a class's name."""
 
+    def fitted(shared: Patch, linears: tuple[str, ...], *reads: str, **changes: Any) -> Patch:
+        names = " ".join((shared.reads, *linears, *reads))
+        return dataclasses.replace(shared, spec=spec, reads=names, linears=" ".join(linears), **changes)
 
-FAMILY = _family()
+    attention_reads = (
+        "sliding_window" if spec.window else "",
+        "num_key_value_heads" if spec.qkv.widths else "",
+    )
+    return {
+        "DecoderLayer": fitted(layer, (), *spec.dropouts, spec.residual_factor),
+        "Attention": fitted(
+            attention, (*spec.qkv.projections, spec.out), *spec.qkv.norms, spec.has_rope, *attention_reads
+        ),
+        "MLP": fitted(
+            mlp if len(spec.glu) == 2 else packed_mlp,
+            (*spec.glu, spec.down),
+            spec.activation,
+            study=functools.partial(_study_mlp, spec),
+        ),
+        "RMSNorm": RMS_NORM,
+    }

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...dispatch import paths
+from ...dispatch.limits import MAX_GEMV_M
 from ...dispatch.rules import has_tensor_cores
 from ...patching.diversion import original
 from ...patching.guards import is_autocast, is_plain_tensor
@@ -32,6 +33,10 @@ LOOP_METHODS = (
     "_update_model_kwargs_for_generation",
     "_valid_auto_compile_criteria",
     "prepare_inputs_for_generation",
+)
+# What these add, a `DecoderSpec` says: its `short_context`.
+KNOWN_OVERRIDES = frozenset(
+    [("transformers.models.phi3.modeling_phi3.Phi3ForCausalLM", "prepare_inputs_for_generation")]
 )
 LOOP_PARAMETERS = (
     "self input_ids logits_processor stopping_criteria generation_config synced_gpus streamer model_kwargs"
@@ -70,7 +75,7 @@ def require(holds: object, reason: str) -> None:
         raise NotCovered(reason)
 
 
-def check_forward(module: nn.Module, prefix: str, ending: str) -> None:
+def check_forward(module: nn.Module, prefix: str, ending: str, more_reads: str) -> None:
     """For the modules around the layers, which have no patch to vouch for their code."""
     cls, owner = type(module), defining_class(module)
     require(
@@ -80,7 +85,7 @@ def check_forward(module: nn.Module, prefix: str, ending: str) -> None:
     parameters, reads = FORWARDS[ending]
     signatures = tuple(parameters.format(name) for name in CACHE_NAMES)
     try:
-        mirrored(owner, "forward", module, signatures, reads)
+        mirrored(owner, "forward", module, signatures, f"{reads} {more_reads}")
     except Skip as reason:
         raise NotCovered(f"{cls.__name__}: {reason}") from None
 
@@ -116,9 +121,22 @@ def is_loop_method(cls: type, name: str, decorated: bool = False) -> bool:
     )
 
 
+def _is_known_override(cls: type, name: str) -> bool:
+    """It must pass the call on to the loop's own method."""
+    owners = [each for each in cls.__mro__ if name in vars(each)]
+    return (
+        len(owners) == 2
+        and (qualified_name(owners[0]), name) in KNOWN_OVERRIDES
+        and source_of(original(getattr(cls, name))) == owners[0].__module__
+        and not is_foreign(getattr(cls, name), name, owners[0].__module__)
+        and is_loop_method(owners[1], name)
+    )
+
+
 def check_loop(model: Any) -> None:
     for name in LOOP_METHODS:
-        require(is_loop_method(type(model), name) and is_class_method(model, name), f"{name} is overridden")
+        is_known = is_loop_method(type(model), name) or _is_known_override(type(model), name)
+        require(is_known and is_class_method(model, name), f"{name} is overridden")
     loop = inspect.unwrap(type(model)._sample)
     require(
         list(inspect.signature(loop).parameters) == LOOP_PARAMETERS.split()
@@ -135,9 +153,15 @@ def check_call(model: Any, arguments: Mapping[str, Any]) -> None:
     config, _ = model._prepare_generation_config(arguments.get("generation_config"), **options)
     mode = config.get_generation_mode(arguments.get("assistant_model")).value
     require(mode in ("greedy_search", "sample"), f"it is {mode.replace('_', ' ')}")
-    require(config.cache_implementation in (None, "dynamic"), f"the cache is {config.cache_implementation}")
+    kind = config.cache_implementation
+    require(kind in (None, "dynamic", "static"), f"the cache is {kind}")
+    require(kind != "static" or config.compile_config is None, "compile_config is set")
     for name in ("output_attentions", "output_hidden_states"):
         require(not (getattr(config, name) or getattr(model.config, name)), f"{name} is set")
+
+
+def check_batch(batch: int) -> None:
+    require(0 < batch <= MAX_GEMV_M, f"the batch is {batch}, and its kernels take 1 to {MAX_GEMV_M}")
 
 
 def check_step_arguments(arguments: Mapping[str, Any]) -> None:

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...dispatch.limits import MAX_GEMV_M
 from ...patching.report import Generation
 from .. import graphs
 from ..graph_cache import GraphCache
 from ..graph_guard import GraphGuard
 from . import kv_cache, rotations
-from .coverage import NotCovered, require
+from .coverage import NotCovered, check_batch, require
 from .step import Plan, Step, capacity_for
 from .weights import Weights
 
@@ -42,12 +41,12 @@ class Decoder:
         is_cache_given: bool,
     ) -> None:
         """A cache that the caller gave is current after every step; another only when it is next read."""
-        require(0 < batch <= MAX_GEMV_M, f"the batch is {batch}, and its kernels take 1 to {MAX_GEMV_M}")
+        check_batch(batch)
         self._weights = Weights(model)
         self._guard, self._fingerprint = _guard_for(self._weights), self._weights.fingerprint()
         self._device = self._weights.embedding.device
         self._has_fixed_rope = rotations.is_fixed(self._weights.rotary)
-        self._is_cache_given = is_cache_given
+        self._is_cache_given, self._is_long = is_cache_given, False
         self._cache, self._graph_cache, self._outcome = cache, graph_cache, outcome
         self._binding: kv_cache.KVCacheBinding | None = None
         self._step, self._may_record = graph_cache.take(), True
@@ -66,6 +65,7 @@ class Decoder:
     def decode(self, input_ids: Tensor, arguments: Mapping[str, Any]) -> Tensor:
         """The logits after the last of `input_ids`. If it raises `NotCovered`, the cache is as it was."""
         logits = self._join_early()
+        self._check_length(input_ids.shape[1])
         if self._binding is not None and self._binding.is_full():
             self._binding.show_tokens()
             self._binding = self._step = None  # the cache's views keep each buffer until it has been copied
@@ -88,7 +88,7 @@ class Decoder:
             binding.show_tokens()
         self._outcome.fused_steps = (self._outcome.fused_steps or 0) + 1
         self._outcome.replayed_steps += is_replayed
-        return logits
+        return logits if self._weights.logits_divisor == 1 else logits / self._weights.logits_divisor
 
     def close(self, keep_step: bool) -> None:
         """A step may be kept only if nobody can reach the cache, whose tensors are views of its buffers."""
@@ -98,6 +98,15 @@ class Decoder:
         step, self._step, self._binding = self._step, None, None
         if keep_step and step is not None and step.cache_bytes() <= MAX_KEPT_BYTES:
             self._graph_cache.put(step, [each.untyped_storage() for each in self._weights.parameters])
+
+    def _check_length(self, tokens: int) -> None:
+        """The model's own `prepare_inputs_for_generation` drops a cache that was made for a short text."""
+        limit = self._weights.short_context
+        if limit is not None and tokens > limit and not self._is_long:
+            if self._binding is not None:
+                self._binding.show_tokens()
+            require(self._cache.get_seq_length() > limit, f"the text has outgrown {limit} tokens")
+            self._is_long = True
 
     def _join_early(self) -> Tensor | None:
         logits = None if self._early is None else self._early.join()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...patching.report import Generation
 from ..graph_cache import GraphCache
+from . import static_cache
 from .coverage import CACHE_NAMES, NotCovered, check_step_arguments
 from .decoder import Decoder
 from .step import Step
@@ -46,9 +47,19 @@ class ModelProxy:
         self._model, self._graph_cache, self._outcome = model, graph_cache, outcome
         self._is_cache_given = is_cache_given
         self._decoder: Decoder | None = None
+        self._stand_in: static_cache.StandIn | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
+
+    def _prepare_cache_for_generation(self, config: Any, arguments: dict[str, Any], *others: Any) -> None:
+        if config.cache_implementation == "static" and config.use_cache and not self._is_cache_given:
+            try:
+                self._stand_in = static_cache.StandIn(self._model, config, arguments, *others)
+                return
+            except NotCovered as reason:
+                self._outcome.reason = str(reason)
+        self._model._prepare_cache_for_generation(config, arguments, *others)
 
     def _sample(self, input_ids: Tensor, **arguments: Any) -> Any:
         # The next step starts before the host waits for the verdict, unless a streamer could then change
@@ -59,12 +70,14 @@ class ModelProxy:
             result = type(self._model)._sample(self, input_ids, **arguments)
             is_cache_returned = not isinstance(result, Tensor)
             self._stop_decoding(keep_step=not (self._is_cache_given or is_cache_returned))
-            return result
+            return self._stand_in.hand_back(result) if self._stand_in and is_cache_returned else result
         finally:
             self._stop_decoding()
 
     def _prefill(self, input_ids: Tensor, config: Any, arguments: dict[str, Any], **options: Any) -> Any:
         outputs = self._model._prefill(input_ids, config, arguments, **options)
+        if self._outcome.reason is not None:
+            return outputs
         # Here the GPU is still busy with the prompt, which hides some of the checks.
         try:
             check_step_arguments(arguments)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...fused.decoder import step_layer, step_logits
+from ...fused.residual import constant_gate
 from .weights import Weights
 
 CAPACITY_STEP = 256
@@ -40,6 +41,11 @@ class Step:
         self.mask = new((plan.batch, 1, 1, plan.capacity), dtype=torch.bool) if plan.is_padded else None
         self.rotations = new((plan.capacity, 2, plan.batch, weights.head_dim))  # cos and sin, by slot
         self.rotation = new(self.rotations.shape[1:])
+        self.no_rotation = new((1, weights.head_dim)) + 1, new((1, weights.head_dim))
+        self.gates: dict[float, tuple[Any, Any]] = {1: (None, None)}  # by residual factor
+        for factor in {layer.residual_factor for layer in weights.layers} - {1}:
+            values, table, _ = constant_gate(self.embedded, factor)
+            self.gates[factor] = values[0], table
         self.caches: list[Tensor] = []  # the first binding fills it
         self.graph: Any = None
 
@@ -49,13 +55,16 @@ class Step:
     def prepare(self, weights: Weights, tokens: Tensor, slot: int) -> None:
         """What takes PyTorch's kernels, which a graph of ours cannot hold."""
         torch.index_select(weights.embedding, 0, tokens.to(self.embedded.device), out=self.embedded)
+        if weights.embedding_factor != 1:
+            self.embedded.mul_(weights.embedding_factor)
         self.rotation.copy_(self.rotations[slot])
         self.length.fill_(slot + 1)
 
     def launch(self, weights: Weights) -> Tensor:
         """From what has been prepared to logits, `[B, 1, vocabulary]`."""
         x, lengths = self.embedded, self.length.expand(self.plan.batch)
-        rope = self.rotation.unbind()
+        rotation = self.rotation.unbind()
         for layer, cache in zip(weights.layers, self.caches):
-            x = step_layer(layer, x, rope, cache.transpose(2, 3).unbind(), lengths, self.mask)
+            rope, gate = rotation if layer.has_rope else self.no_rotation, self.gates[layer.residual_factor]
+            x = step_layer(layer, x, rope, gate, cache.transpose(2, 3).unbind(), lengths, self.mask)
         return step_logits(x, weights.norm, weights.head)[:, None]

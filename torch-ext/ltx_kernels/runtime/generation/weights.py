@@ -27,6 +27,13 @@ def _fingerprint(value: object) -> object:
     return (value.data_ptr(), value.shape) if isinstance(value, Tensor) else value
 
 
+def _number(holder: object, name: str) -> float:
+    """A factor that the family may not have."""
+    number = getattr(holder, name) if name else 1
+    require(isinstance(number, (int, float)), f"{name} is not a number")
+    return number
+
+
 class Weights:
     """Aliases of the parameters: they follow changes in place, and keep the memory of replaced ones."""
 
@@ -39,7 +46,13 @@ class Weights:
             "ForCausalLM"
         )
         self._stock(model, "ForCausalLM")
-        body = self._stock(model.model, "Model")
+        layers = list(model.model.layers)[: model.model.config.num_hidden_layers]
+        require(layers, "the model has no layers")
+        spec = self._patched(layers[0], DecoderSpec).spec
+        body = self._stock(model.model, "Model", spec.embedding_factor)
+        self.embedding_factor = _number(body, spec.embedding_factor)
+        self.logits_divisor = _number(model.config, spec.logits_divisor)
+        self.short_context = getattr(model.config, spec.short_context, None)
         self.rotary = self._stock(body.rotary_emb, "RotaryEmbedding")
         table = self._plain(body.embed_tokens, nn.Embedding)
         require(table.max_norm is None, "the embedding has a max_norm")
@@ -51,13 +64,12 @@ class Weights:
         require(decode.supports_k(width), f"its kernels do not take a hidden size of {width}")
 
         self.modules.append(body.layers)
-        layers = list(body.layers)[: body.config.num_hidden_layers]
-        require(layers, "the model has no layers")
         self.layers = tuple(self._layer(index, layer, body.config) for index, layer in enumerate(layers))
-        self.head_dim = getattr(layers[0], self._patched(layers[0], DecoderSpec).spec.attention).head_dim
+        self.head_dim = getattr(layers[0], spec.attention).head_dim
         require(
             decode.supports_head_dim(self.head_dim), f"its kernels do not take a head_dim of {self.head_dim}"
         )
+        require(2 * len(self.rotary.inv_freq) == self.head_dim, "RoPE turns only a part of each head")
         self.norm = self._norm(body.norm, width)
         self.head = self._linear(model.lm_head)
 
@@ -86,15 +98,18 @@ class Weights:
         if hasattr(attn, "sliding_window") and hasattr(config, "layer_types"):
             masked = config.sliding_window if config.layer_types[index] == "sliding_attention" else None
             require(window == masked, "a layer's window is not its config's")
-        gate, up, function = (getattr(mlp, name) for name in spec.glu)
+        for dropout in (getattr(layer, name) for name in spec.dropouts):
+            self._require(not (self._plain(dropout, nn.Dropout).training and dropout.p), dropout, "is active")
+        function = getattr(mlp, spec.activation)
         activation = activation_of(self._plain(function, type(function)))
         self._require(activation is not None, function, "is an unknown activation")
-        gate, up = self._linear(gate), self._linear(up)
+        gate, up = self._projections(mlp, spec.glu, None)
         require(len(gate[0]) % 8 == 0, "the MLP's width is no multiple of 8")
         return StepLayer(
             self._norm(getattr(layer, spec.attention_norm), width),
-            tuple(self._linear(getattr(attn, name)) for name in spec.qkv.projections),
+            self._projections(attn, spec.qkv.projections, spec.qkv.widths and spec.qkv.widths(attn)),
             head_norms,
+            not spec.has_rope or bool(getattr(attn, spec.has_rope)),
             attn.scaling,
             window or 0,
             self._linear(getattr(attn, spec.out)),
@@ -103,7 +118,19 @@ class Weights:
             up,
             activation or 0,
             self._linear(getattr(mlp, spec.down)),
+            _number(layer, spec.residual_factor),
         )
+
+    def _projections(self, owner: Any, names: tuple[str, ...], widths: Any) -> tuple[Parameters, ...]:
+        """One layer stands for several of these widths, or for two halves."""
+        layers = [self._linear(getattr(owner, name)) for name in names]
+        if len(layers) > 1:
+            return tuple(layers)
+        weight, bias = layers[0]
+        widths = widths or [len(weight) // 2] * 2
+        fits = sum(widths) == len(weight) and not any(each % 8 for each in widths)
+        self._require(fits, getattr(owner, names[0]), "does not split into multiples of 8")
+        return tuple(zip(weight.split(widths), [None] * len(widths) if bias is None else bias.split(widths)))
 
     def _linear(self, module: Any) -> Parameters:
         bias = self._plain(module, nn.Linear).bias
@@ -125,9 +152,9 @@ class Weights:
         self.parameters.append(parameter)
         return parameter.detach()
 
-    def _stock(self, module: nn.Module, ending: str) -> Any:
+    def _stock(self, module: nn.Module, ending: str, reads: str = "") -> Any:
         self._visit(module)
-        coverage.check_forward(module, self._prefix, ending)
+        coverage.check_forward(module, self._prefix, ending, reads)
         self._require(
             coverage.has_unwrapped_forward(module, self._model.dtype), module, "has a wrapped forward"
         )

@@ -1,0 +1,121 @@
+"""What sets Ministral, SmolLM3, Granite and Phi-3 apart from Llama. test_generate.py has their steps."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig
+
+from tests.accuracy import assert_model_accurate
+from tests.models.subjects import DECODERS, Llama, assert_matches, counted, patched_copy
+from tests.runtime.generating import STEPS, Twins, cache_name, generate
+
+SUBJECTS = {name: Llama(**config) for name, config in DECODERS.items()}
+each_subject = pytest.mark.parametrize("subject", SUBJECTS.values(), ids=SUBJECTS)
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [6.0] * 8, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+@torch.no_grad()
+def test_a_prefill(k, device, name):
+    subject = SUBJECTS[name]
+    stock = subject.build(device)
+    result, ops = counted(lambda: subject.run(patched_copy(k, stock), device))
+    assert_matches(result, subject.run(stock, device))
+    assert ops["rope_qk"] == (1 if name == "smollm3" else 2)
+    assert ops["linear_glu"] + ops["swiglu"] == 2
+    stock = subject.build(device, torch.bfloat16)
+    results = [subject.run(each, device) for each in (patched_copy(k, stock), stock)]
+    assert_model_accurate(*results, subject.run(stock.float(), device))
+
+
+@each_subject
+@torch.no_grad()
+def test_a_hook_on_any_module(k, subject):
+    def halve(module, inputs, output):
+        return (output[0] / 2, *output[1:]) if isinstance(output, tuple) else output / 2
+
+    stock = subject.build("cpu")
+    models = patched_copy(k, stock), stock
+    for name, _ in stock.model.layers[1].named_modules():
+        handles = [each.model.layers[1].get_submodule(name).register_forward_hook(halve) for each in models]
+        assert_matches(*(subject.run(each, "cpu") for each in models))
+        for handle in handles:
+            handle.remove()
+
+
+@each_subject
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_training_and_adapters(k, subject, has_lora):
+    stock = subject.build("cpu")
+    if has_lora:
+        stock.add_adapter(LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    ours = patched_copy(k, stock)
+    with torch.no_grad():
+        assert_matches(subject.run(ours, "cpu"), subject.run(stock, "cpu"))
+    for model in (ours, stock):
+        subject.run(model.train(), "cpu").square().mean().backward()
+    assert_matches(
+        *([each.grad for each in model.parameters() if each.requires_grad] for model in (ours, stock))
+    )
+
+
+@pytest.mark.parametrize("name", ["granite", "phi3"])
+@torch.no_grad()
+def test_compiled_under_autocast_and_in_int8(k, name):
+    subject = Llama(**DECODERS[name], intermediate_size=128)
+    stock = subject.build("cpu")
+    ours, expected = patched_copy(k, stock), subject.run(stock, "cpu")
+    assert_matches(subject.run(torch.compile(ours, backend="eager", fullgraph=True), "cpu"), expected)
+    with torch.autocast("cpu"):
+        assert_model_accurate(subject.run(ours, "cpu"), subject.run(stock, "cpu"), expected)
+    k.patch(ours.bfloat16(), int8="linear", strict=True)
+    result, ops = counted(lambda: subject.run(ours, "cpu"))
+    assert ops["linear_glu_int8"] == 2
+    assert (result - expected).norm() < 0.08 * expected.norm()
+
+
+@pytest.mark.parametrize("factor", [0.22, 1 / 3, -0.999, 0.0, 12])
+def test_a_constant_gate_is_not_rounded_to_bf16(k, factor):
+    values, table, _ = k.fused.residual.constant_gate(torch.empty(8, dtype=torch.bfloat16), factor)
+    assert (values.double() + table.double() - factor).abs().max() <= 2**-16 * abs(factor)
+
+
+def test_granites_factors_are_read_at_every_call(k, graph_device):
+    twins = Twins(k, graph_device, **DECODERS["granite"])
+    twins.check()
+    for model in twins.models:
+        model.model.layers[1].residual_multiplier, model.model.embedding_multiplier = 0.7, 3
+        model.config.logits_scaling = 2
+    twins.check()
+    twins.assert_fast()
+
+
+def test_phi3s_dropout(k):
+    twins = Twins(k, "cpu", family="phi3", resid_pdrop=0.3)
+    twins.check()
+    twins.assert_fast()
+    for model in twins.models:
+        model.train()
+    twins.check()
+    twins.assert_ordinary("resid_attn_dropout is active")
+
+
+def test_phi3s_partial_rope(k, device):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    twins = Twins(k, device, family="phi3", rope_parameters=rope)
+    twins.check()
+    twins.assert_ordinary("RoPE turns only a part of each head")
+
+
+@pytest.mark.parametrize(("limit", "fast_steps"), [(14, 3), (11, 0), (10, STEPS), (19, STEPS)])
+def test_phi3_starts_anew_when_its_text_outgrows_the_short_context(k, graph_device, limit, fast_steps):
+    """The prompt has 11 tokens."""
+    config = {"original_max_position_embeddings": limit, "rope_parameters": copy.deepcopy(LONGROPE)}
+    twins = Twins(k, graph_device, family="phi3", **config)
+    outputs = twins.compare(lambda model: generate(model, return_dict_in_generate=True))
+    assert len({each[cache_name(twins.ours)].get_seq_length() for each in outputs}) == 1
+    if fast_steps == STEPS:
+        twins.assert_fast()
+    else:
+        twins.assert_ordinary(f"outgrown {limit} tokens", after=fast_steps)
