@@ -5,6 +5,7 @@ import torch
 from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnProcessor
 
 from tests.accuracy import assert_model_accurate
+from tests.models.autoencoders import PeakMemory
 from tests.models.family_subjects import VACE, WAN, WAN_I2V, Wan, counts_in_bf16, ops_of_a_match
 from tests.models.subjects import assert_matches, counted, patched_copy
 from tests.models.workflows import add_lora
@@ -12,7 +13,7 @@ from tests.ops.probes import Calls
 
 LAYERS = 2
 # Of a block. The plain GEMMs are both attentions' outputs, the queries for the text, and the MLP.
-BLOCK = {"linear_qkv": 1, "wide_norm_rope": 1, "linear_kv": 1, "rmsnorm": 2, "attention": 2, "linear": 5}
+BLOCK = {"linear_qkv": 1, "wide_norm_rope": 2, "linear_kv": 1, "rmsnorm": 2, "attention": 2, "linear": 5}
 EMBEDDINGS = {"product": 6, "activation": 3}  # and the final projection
 
 
@@ -113,8 +114,9 @@ def test_the_tables_are_laid_out_once_a_step(k):
     ours = patched_copy(k, WAN.build("cpu"))
     with Calls() as calls:
         WAN.run(ours, "cpu")
-    tables = [args[2] for function, args in calls.seen if function.__name__.startswith("rope_qk")]
-    assert len(tables) == LAYERS and tables[0] is tables[1] and tables[0].shape == (1, 36, 1, 32)
+    tables = [args[1] for function, args in calls.seen if function.__name__.startswith("rope.")]
+    assert len(tables) == 2 * LAYERS and all(each is tables[0] for each in tables)
+    assert tables[0].shape == (1, 36, 1, 32)
 
 
 def test_tables_changed_in_place_by_a_hook(k):
@@ -122,7 +124,7 @@ def test_tables_changed_in_place_by_a_hook(k):
         for table in tables:
             table.mul_(torch.linspace(0.5, 1, 64))
 
-    assert ops_of_a_match(k, WAN, lambda model: model.rope.register_forward_hook(scramble))["rope_qk"] == 2
+    assert ops_of_a_match(k, WAN, lambda model: model.rope.register_forward_hook(scramble))["rope"] == 4
 
 
 def test_a_hook_on_a_norm_sees_fp32(k):
@@ -159,3 +161,14 @@ def test_other_calls_of_the_attention(k, options, inputs, is_ours):
     result, ops = counted(lambda: ours(x, **inputs))
     assert_matches(result, stock(x, **inputs))
     assert bool(ops["attention"]) == is_ours
+
+
+def test_self_attention_holds_q_k_v_and_one_more(k):
+    """Neither the norm's result nor both rotated tensors are alive beside those."""
+    model = patched_copy(k, Wan("wan", ffn_dim=8).build("cpu", torch.bfloat16))
+    block, width = model.blocks[0], model.blocks[0].scale_shift_table.shape[-1]
+    x, text, temb = (torch.randn(1, rows, width).bfloat16() for rows in (1024, 4, 6))
+    rope = model.rope(torch.empty(1, 1, 4, 32, 32))
+    with PeakMemory() as memory:
+        block(x, text, temb, rope)
+    assert memory.peak < 4.5 * x.nbytes

@@ -14,7 +14,7 @@ from ..ops import attention_int8, fp8
 from ..ops.quantized import FP8, Format
 from ..patching.guards import are_alike, is_autocast, is_stock_sdpa, needs_gradients
 from ..patching.marks import mark_of
-from ..patching.pending import Activation, value
+from ..patching.pending import Activation, Pending, value
 from .linear import joint_linear, linear
 from .qk_norm_rope import Rope, qk_norm_rope
 from .quantized import Quantizable, Quantized
@@ -43,8 +43,12 @@ def qkv(
     head_dim: int = -1,
     rope: Rope | None = None,
     key_rope: Rope | None = None,
+    is_last_use: bool = False,
 ) -> list[Tensor]:
-    """Each `[B, S, H, D]`; give `heads` or `head_dim`. The caller has seen that RoPE `covers` its inputs."""
+    """Each `[B, S, H, D]`; give `heads` or `head_dim`. The caller has seen that RoPE `covers` its inputs.
+
+    With `is_last_use`, nothing reads x later.
+    """
     layers = [module._modules[name] for name in spec.projections]
     if len(layers) == 1:
         parts = _thirds(value(linear(module, layers[0], x)), spec.widths and spec.widths(module))
@@ -52,6 +56,8 @@ def qkv(
         parts = joint_linear(module, layers, x)
     else:
         parts = [value(linear(module, layers[0], x)), *joint_linear(module, layers[1:], context)]
+    if is_last_use and isinstance(x, Pending):
+        x.release()
 
     def split(each: Tensor) -> Tensor:
         sizes = each.shape

@@ -76,6 +76,9 @@ class PendingNorm(Quantizable):
             self.like, self._x = self._run(), None
         return self.like
 
+    def release(self) -> None:
+        del self.like
+
     def _run(self) -> Tensor:
         x, scale, shift, (weight, bias, eps, centered) = self._x, self._scale, self._shift, self._norm
         if scale is not None and shift is not None and self._has_update():

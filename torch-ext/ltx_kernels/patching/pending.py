@@ -16,6 +16,9 @@ class Pending:
     def value(self) -> Tensor:
         raise NotImplementedError
 
+    def release(self) -> None:
+        """Says that nothing will ask for the value again, though callers still hold this."""
+
 
 Activation = Union[Tensor, Pending]
 

@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..dispatch import paths, rules
 from ..fused import Activation, call, quantized_weights, value
-from ..fused.qk_norm_rope import PREPARED
 from ..patching import linears
 from ..patching.guards import (
     are_plain,
@@ -68,12 +67,11 @@ def _run_short_step(cache: GraphCache[_Series], step: _Step) -> Tensor:
 
 
 class _Step:
-    """One call. Its tensors are its arguments, then the prepared form of each that has one."""
+    """One call."""
 
     def __init__(self, blocks: nn.Module, x: Tensor, inputs: dict[str, Any], format: Any) -> None:
         self.blocks, self.x, self.inputs, self.format = blocks, x, inputs, format
-        arguments, self._structure = tree_flatten((x, inputs))
-        self.tensors: list[Any] = [*arguments, *(getattr(each, PREPARED, None) for each in arguments)]
+        self.tensors, self._structure = tree_flatten((x, inputs))
 
     def can_replay(self) -> bool:
         device = self.x.device
@@ -84,14 +82,10 @@ class _Step:
 
     def key(self) -> object:
         layouts = [None if each is None else (each.shape, each.stride(), each.dtype) for each in self.tensors]
-        return layouts, self.x.device, graphs.current_stream(self.x.device), paths.setting()
+        return layouts, self._structure, self.x.device, graphs.current_stream(self.x.device), paths.setting()
 
     def launch(self, tensors: list[Any]) -> Tensor:
-        count = len(tensors) // 2
-        for argument, prepared in zip(tensors[:count], tensors[count:]):
-            if prepared is not None:
-                setattr(argument, PREPARED, prepared)
-        return _launch(self.blocks, *tree_unflatten(tensors[:count], self._structure))
+        return _launch(self.blocks, *tree_unflatten(tensors, self._structure))
 
 
 def _modules(root: nn.Module) -> Iterator[nn.Module]:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ...fused import Activation, AttentionSpec, add, call, modulations, norm_modulate, qkv, value
-from ...fused.qk_norm_rope import covers, prepare_pairs, rope_of_pairs
+from ...fused.pending_tables import rope_of_tables, without_repeats
+from ...fused.qk_norm_rope import covers, prepare_pairs
 from ...patching.guards import has_hooks
 from ...patching.marks import mark_of
 from ...patching.patch import RUN_STOCK, Family, patch
@@ -54,7 +55,7 @@ def attention(
     image_rotary_emb: Any = None, **kwargs: Any,
 ) -> Activation | None:  # fmt: skip
     x, text = hidden_states, encoder_hidden_states
-    rope = None if image_rotary_emb is None else rope_of_pairs(*image_rotary_emb)
+    rope = None if image_rotary_emb is None else rope_of_tables(image_rotary_emb)
     if kwargs or not has_stock_processor(self) or not (image_rotary_emb is None or covers(rope, x)):
         return RUN_STOCK
     query, key, values = qkv(self, SPEC, x, text, heads=self.heads, rope=rope)
@@ -94,6 +95,7 @@ def transformer(
         return RUN_STOCK
     batch, mask = len(hidden_states), encoder_attention_mask
     rope = self.rope(hidden_states, num_frames, height, width, rope_interpolation_scale, video_coords)
+    rope = without_repeats(rope)
     if mask is not None and mask.dim() == 2:
         mask = ((1 - mask.to(hidden_states.dtype)) * -10000.0)[:, None]
     tokens = [self.proj_in(hidden_states)]  # in a list, so that the first block can free them

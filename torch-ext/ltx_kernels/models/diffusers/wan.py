@@ -55,7 +55,7 @@ def attention(
         rope = None if rotary_emb is None else rope_of_alternates(rotary_emb, self.inner_dim // heads)
         if has_image or not (rotary_emb is None or covers(rope, x)):
             return RUN_STOCK
-        query, key, values = fused.qkv(self, own_spec, x, heads=heads, rope=rope)
+        query, key, values = fused.qkv(self, own_spec, x, heads=heads, rope=rope, is_last_use=True)
         return to_out(self, attend(self, query, key, values, attention_mask))
     if rotary_emb is not None or len(text) != x.shape[0] or (has_image and text.shape[1] <= TEXT_TOKENS):
         return RUN_STOCK

@@ -28,7 +28,8 @@ class StandIn:
         dynamic_config.cache_implementation = None
         model._prepare_cache_for_generation(dynamic_config, arguments, mode, batch, *others)
         self._name = next(name for name in CACHE_NAMES if arguments.get(name) is not None)
-        self._static, self._dynamic = static_arguments.get(self._name), arguments[self._name]
+        self._static: Any = static_arguments.get(self._name)
+        self._dynamic = arguments[self._name]
 
     def hand_back(self, output: Any) -> Any:
         """With the static cache that was asked for. It is filled a layer at a time, to save memory."""
