@@ -26,7 +26,7 @@ struct Tcgen05Attention {
   static constexpr int kBlockN = Tiles::kBlockN, kStages = Tiles::kStages;
   static constexpr int kSoftmaxWarps = 4 * kGroups;
   static constexpr int kThreads = ptx::kWarpgroupSize * (kGroups + 1);
-  static constexpr int kSoftmaxRegisters = 216, kOtherRegisters = 72;  // of 3 * 168
+  static constexpr int kSoftmaxRegisters = 224, kOtherRegisters = 56;  // of 3 * 168
   static constexpr bool kBFloat16 = std::is_same_v<T, __nv_bfloat16>;
 
   using QueryTile = SwizzledTile<kGroupM, D>;

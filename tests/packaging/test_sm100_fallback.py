@@ -11,7 +11,8 @@ PROGRAM = """
 #include <cstdio>
 #include "{family}/launchers.h"
 namespace ltx::{family} {{ {launchers} }}
-int main() {{ puts(ltx::{family}::{entry}({{}}, {{ltx::{family}::Kernel::kTcgen05}}, {{}}, nullptr).error); }}
+using namespace ltx::{family};
+int main() {{ puts({entry}({params}{{}}, Plan{{Kernel::kTcgen05}}, {{}}, nullptr).error); }}
 """
 LAUNCHER = 'Status launch_{0}(const {1}&, const Plan&, const DeviceFacts&, Stream) {{ return {{"{0}"}}; }}'
 
@@ -22,8 +23,9 @@ LAUNCHER = 'Status launch_{0}(const {1}&, const Plan&, const DeviceFacts&, Strea
 @pytest.mark.parametrize(("linked", "taken"), [(["sm80", "sm100"], "sm100"), (["sm80"], "sm80")])
 def test_a_build_without_tcgen05_takes_the_mma_kernel(tmp_path, family, entry, params, linked, taken):
     launchers = " ".join(LAUNCHER.format(each, params) for each in linked)
-    (tmp_path / "main.cpp").write_text(PROGRAM.format(family=family, entry=entry, launchers=launchers))
+    program = PROGRAM.format(family=family, entry=entry, params=params, launchers=launchers)
+    (tmp_path / "main.cpp").write_text(program)
     sources = PROJECT_ROOT / "kernel_src"
-    dispatcher = sources / family / f"{entry}.cpp"
-    run(find_host_compiler().path, "-std=c++17", f"-I{sources}", "main.cpp", dispatcher, cwd=tmp_path)
+    files = [sources / family / f"{entry}.cpp", *(sources / family).glob("**/plan.cpp")]
+    run(find_host_compiler().path, "-std=c++17", f"-I{sources}", "main.cpp", *files, cwd=tmp_path)
     assert run(tmp_path / "a.out", cwd=tmp_path).stdout.strip() == taken

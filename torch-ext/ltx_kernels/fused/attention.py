@@ -29,7 +29,7 @@ class AttentionSpec(NamedTuple):
     widths: Callable[[Any], list[int]] | None = None  # from the module to those of one projection's parts
 
 
-def _thirds(joined: Tensor, widths: list[int] | None) -> Sequence[Tensor]:
+def _split_joined(joined: Tensor, widths: list[int] | None) -> Sequence[Tensor]:
     return joined.chunk(3, dim=-1) if widths is None else joined.split(widths, dim=-1)
 
 
@@ -51,7 +51,7 @@ def qkv(
     """
     layers = [module._modules[name] for name in spec.projections]
     if len(layers) == 1:
-        parts = _thirds(value(linear(module, layers[0], x)), spec.widths and spec.widths(module))
+        parts = _split_joined(value(linear(module, layers[0], x)), spec.widths and spec.widths(module))
     elif context is None:
         parts = joint_linear(module, layers, x)
     else:
