@@ -113,6 +113,7 @@ def test_binaries_keep_to_the_abi_of_python_39(full_build):
         assert ObjectFile(binary).check_python_abi("3.9") == []
 
 
+@pytest.mark.skipif(bool(shutil.which("micromamba")), reason="test-old-cuda and test-new-cuda build as C++20")
 def test_sources_compile_as_cxx20():
     """The Hub builder takes C++20 with a recent torch. One arch's PTX per file is enough to tell."""
     manifest, toolchain = read_manifest(PROJECT_ROOT), find_toolchain(with_cuda=True)
