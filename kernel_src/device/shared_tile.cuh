@@ -29,12 +29,12 @@ struct SharedTile {
     return (lane_address ^ block_column % 4 * 32) + block_column / 4 * 128 + block_row * 16 * kRowBytes;
   }
 
-  // By kThreads threads. What is past `rows` or `columns`, which may be negative, becomes zero.
+  // By kThreads threads. What is past `rows` or `columns` becomes zero.
   template <int kThreads, class T>
   __device__ __forceinline__ void load(const T* from, int64_t row_stride, int rows, int columns) const {
     constexpr int kRowsAtOnce = kThreads / kChunks;
     const uint32_t first_row = threadIdx.x % kThreads / kChunks, chunk = threadIdx.x % kChunks;
-    const int own_rows = 8 * static_cast<int>(chunk) < columns ? rows - static_cast<int>(first_row) : 0;
+    const int own_rows = 8 * chunk < columns ? rows - static_cast<int>(first_row) : 0;
     from += first_row * row_stride + 8 * chunk;
 #pragma unroll
     for (int row = 0; row < kRows; row += kRowsAtOnce, from += kRowsAtOnce * row_stride) {

@@ -94,12 +94,13 @@ class MmaLinear {
 
   // The panels that fall to this step. A K tile past the end is zeros.
   __device__ __forceinline__ static void load(uint32_t stage, const Operands& in, int k_tile, int step) {
+    const int columns = max(in.k - k_tile * kTileK, 0);  // a panel compares it as unsigned
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       if (panel * Tiles::kLoadSteps / kPanels != step) continue;
       const Rows rows = panel < 2 ? in.weights[panel % 2] : in.x.from((panel - 2) * kHalfN);
       Panel{stage + panel * Panel::kBytes}.template load<kThreads>(rows.data + k_tile * kTileK, rows.stride,
-                                                                   rows.count, in.k - k_tile * kTileK);
+                                                                   rows.count, columns);
     }
     if (step == kSteps - 1) ptx::cp_async_commit();
   }
