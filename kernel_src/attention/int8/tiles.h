@@ -15,8 +15,6 @@ struct Int8WgmmaTiles {
   static constexpr int kHeadDim = D;
   static constexpr int kWarpgroups = D == 64 ? 3 : 2;  // consumers, of 64 queries each
   static constexpr int kStages = D == 64 ? 6 : 4;
-  // Two warpgroups in step would both want the tensor cores, and then both the ALUs. Three gain nothing.
-  static constexpr bool kSoftmaxInTurns = kWarpgroups == 2;
   static constexpr int kOnesRows = 8;  // below V^T, whose products are the row sums
   static constexpr int kBarrierBytes = 128;
   static constexpr int kSharedBytes =
@@ -26,8 +24,8 @@ struct Int8WgmmaTiles {
 template <int D>
 struct Int8MmaTiles : MmaTiles<D> {
   using Base = MmaTiles<D>;
-  static constexpr int kBlockM = Base::kWarps * Base::kRowTiles * kWarpRows;
-  static constexpr int kSharedBytes = D * (kBlockM + 3 * Base::kBlockN);
+  static constexpr int kStepN = 64;  // the keys of a softmax step
+  static constexpr int kSharedBytes = D * (Base::kWarps * Base::kRowTiles * kWarpRows + 6 * Base::kBlockN);
 };
 
 template <class Body>

@@ -87,17 +87,13 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
       : Int8WgmmaAttention(block), warp(warp) {}
 
   __device__ __forceinline__ void run() {
-    if (warp / 4 == kWarpgroups - 1) pass_turn();  // the first warpgroup goes first
     for_each_work(
         [&](const WorkTile& work, const SeqlenInfo& keys, int tiles) { attend(work, keys, tiles); });
-    if (warp / 4 == 0) await_turn();  // takes the last turn that was handed on
   }
 
  private:
   using Scores = uint32_t[kBlockN / 2];
   using Weights = uint32_t[kBlockN / 8];
-
-  static constexpr int kFirstTurnBarrier = 1;
 
   const int warp;
   PipelineState<kStages> state;
@@ -118,16 +114,16 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
     row_sums[0] = row_sums[1] = 0.0f;
 
     float key_scale = key_scales[0];
+    Scores scores;
+    shared.pipeline.consumer_wait(state);
+    issue_qk(scores, state);
+    ptx::wgmma_wait<0>();
 #pragma unroll 1
     for (int tile = 0; tile < tiles; ++tile, state.advance()) {
       const float next_scale = key_scales[min(tile + 1, tiles - 1)];
       const RowFactors factors = factors_of(key_scale);
-      Scores scores;
       Weights weights;
       RowFactors rescale;
-      shared.pipeline.consumer_wait(state);
-      multiply_keys(scores);
-      await_turn();
       ptx::fence_operand(scores);
       if (tile < whole_tiles && key_scale > 0.0f) {
         rescale = softmax.step(scores, factors, weights);
@@ -140,30 +136,21 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
         rescale = softmax.step(masked, weights);
       }
       ptx::fence_operand(weights);
-      pass_turn();
-      add_values(weights, rescale);
+      // The last tile multiplies its own keys again: after a branch, ptxas would wait for every wgmma.
+      PipelineState<kStages> next = state;
+      if (tile + 1 < tiles) next.advance();
+      add_values(weights, rescale, scores, next);
       key_scale = next_scale;
     }
     restore(work, factors_of(key_scale));
     store_rows<T>(p, work, first_query, out);
   }
 
-  __device__ __forceinline__ void await_turn() const {
-    if constexpr (Tiles::kSoftmaxInTurns)
-      ptx::named_barrier_sync(kFirstTurnBarrier + warp / 4, 2 * ptx::kWarpgroupSize);
-  }
-
-  __device__ __forceinline__ void pass_turn() const {
-    const int next = warp / 4 == kWarpgroups - 1 ? 0 : warp / 4 + 1;
-    if constexpr (Tiles::kSoftmaxInTurns)
-      ptx::named_barrier_arrive(kFirstTurnBarrier + next, 2 * ptx::kWarpgroupSize);
-  }
-
   // S = Q K^T
-  __device__ __forceinline__ void multiply_keys(Scores& scores) {
+  __device__ __forceinline__ void issue_qk(Scores& scores, PipelineState<kStages> tile) {
     constexpr int kSides = kBlockN / kKeyRows;  // keys that share a row
     auto& sides = reinterpret_cast<uint32_t (&)[kSides][kKeyRows / 2]>(scores);
-    const auto k = ptx::WgmmaDescriptor::at(shared.stages[state.stage].k.address());
+    const auto k = ptx::WgmmaDescriptor::at(shared.stages[tile.stage].k.address());
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kSides * D / 32; ++i) {
@@ -171,11 +158,12 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
       ptx::wgmma<int8_t>(sides[side], queries[step], k + (side * D + 32 * step), step > 0);
     }
     ptx::wgmma_commit();
-    ptx::wgmma_wait<0>();
   }
 
-  // O = rescale * O + P V. The columns of ones give the sums of the very weights that were multiplied.
-  __device__ __forceinline__ void add_values(Weights& weights, RowFactors rescale) {
+  // O = rescale * O + P V, under the next tile's Q K^T. The columns of ones give the sums of the very weights
+  // that were multiplied.
+  __device__ __forceinline__ void add_values(Weights& weights, RowFactors rescale, Scores& scores,
+                                             PipelineState<kStages> next) {
     float term[(D + Tiles::kOnesRows) / 2];
     const auto v = ptx::WgmmaDescriptor::at(shared.stages[state.stage].v.address());
     ptx::wgmma_fence();
@@ -183,14 +171,18 @@ class Int8WgmmaAttention<T, Tiles>::Consumer : Int8WgmmaAttention {
     for (int step = 0; step < kBlockN / 32; ++step)
       ptx::wgmma<E4M3>(term, weights + 4 * step, v + 32 * step, step > 0);
     ptx::wgmma_commit();
+    shared.pipeline.consumer_wait(next);
     ptx::wgmma_wait<0>();
+    issue_qk(scores, next);
     ptx::fence_operand(term);
-    shared.pipeline.consumer_release(state);
 #pragma unroll
     for (int i = 0; i < D / 2; ++i) out[i] = fmaf(out[i], rescale.rows[row_of(i)], term[i]);
 #pragma unroll
     for (int row = 0; row < 2; ++row)
       row_sums[row] = fmaf(row_sums[row], rescale.rows[row], term[D / 2 + 2 * row]);
+    ptx::fence_operand(out);
+    ptx::wgmma_wait<0>();
+    shared.pipeline.consumer_release(state);
   }
 
   // Normalises the output, and gives it V's scales and mean.
