@@ -18,7 +18,7 @@ def sharing_weights(model: nn.Module) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def _peak_bytes(call: Callable[[], object]) -> int:
+def peak_bytes(call: Callable[[], object]) -> int:
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     call()
@@ -30,14 +30,14 @@ def patch_strictly(setting: Setting, target: Any, fp8: bool = False) -> Any:
     return target
 
 
-def _race(
+def race(
     setting: Setting, calls: Mapping[str, Callable[[], object]], peer: str, rounds: int, replays: bool = False
 ) -> Result:
     seconds, spread = alternate(
         {name: wall_timer(call, setting.device) for name, call in calls.items()}, rounds
     )
     # A graph's replay allocates nothing, so its peak would leave the activations out.
-    peaks = {} if setting.tiny or replays else {name: _peak_bytes(call) for name, call in calls.items()}
+    peaks = {} if setting.tiny or replays else {name: peak_bytes(call) for name, call in calls.items()}
     return Result(seconds, (peer,), spread, peak_bytes=peaks)
 
 
@@ -54,7 +54,7 @@ def compare(
     # A deep random model amplifies rounding, so the yardstick is how far torch.compile moves the result.
     expected = calls["eager"]()
     require_close(calls["ours"](), expected, 2 * max(relative_error(calls["compiled"](), expected), 2**-6))
-    return functools.partial(_race, setting, calls, peer, rounds, replays)
+    return functools.partial(race, setting, calls, peer, rounds, replays)
 
 
 def beside_eager(
@@ -67,7 +67,7 @@ def beside_eager(
     wide = copy.deepcopy(eager).float()
     exact = step_for(wide)(wide)
     require_close(calls["ours"](), exact, max(1.25 * relative_error(calls["eager"](), exact), floor))
-    return functools.partial(_race, setting, calls, "eager", 8)
+    return functools.partial(race, setting, calls, "eager", 8)
 
 
 def compile_blocks(setting: Setting, eager: nn.Module) -> Any:

@@ -1,10 +1,15 @@
-"""`generate()` at true sizes with random bf16 weights, prefill counted, beside the compiled static cache."""
+"""`generate()` at true sizes with random bf16 weights, prefill counted, beside the compiled static cache.
+
+A "step" is our call less its prefill, for each further token. "copy" is to our call as the time to read the
+weights once, at a copy's bandwidth, is to our step.
+"""
 
 from __future__ import annotations
 
 import functools
+import importlib.util
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +20,20 @@ from .timing import alternate, wall_timer
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 128
 ROUNDS = 3
+CHECKED_SAMPLES = 2  # the logits of a large batch would not fit
 COPIED_BYTES, COPIES = 2**30, 20
+# With Llama-3.2-1B's widths and four layers, these are timed beside their compiled selves.
+DECODERS = ("gemma2", "gemma3_text", "phi3", "smollm3", "granite", "olmo2", "olmo3", "ministral")
+
+
+class Workload(NamedTuple):
+    size: str
+    batch: int = 1
+    family: str = "llama"
+    form: str = ""  # "static", "lora" or "int8"
+    # Or "compiled", which takes minutes to prepare, or "bf16" for our own call on the bare model.
+    peer: str = "copy"
+    layers: int | None = None
 
 
 def _weight_bytes(model: Any) -> int:
@@ -34,32 +52,75 @@ def _copy_bandwidth(setting: Setting) -> float:
 
 def _text_and_error(stock: Any, generate: Callable[..., Any]) -> tuple[Tensor, float]:
     """The error of every step's logits, against one pass of the stock model over the same text."""
-    output = generate(return_dict_in_generate=True, output_logits=True)
-    expected = stock(output.sequences[:, :-1], use_cache=False, logits_to_keep=len(output.logits)).logits
-    return output.sequences, relative_error(torch.stack(output.logits, dim=1), expected)
+    logits = []
+
+    def note(_: Tensor, scores: Tensor) -> Tensor:
+        logits.append(scores[-CHECKED_SAMPLES:].clone())
+        return scores
+
+    text = generate(logits_processor=[note])
+    expected = stock(text[-CHECKED_SAMPLES:, :-1], use_cache=False, logits_to_keep=len(logits)).logits
+    return text, relative_error(torch.stack(logits, dim=1), expected)
 
 
-def _generation(size: str, batch: int, setting: Setting) -> Callable[[], Result]:
+def _in_form(model: Any, form: str) -> Any:
+    twin = sharing_weights(model)
+    if form == "lora":
+        from peft import LoraConfig, get_peft_model
+
+        config = LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+        return get_peft_model(twin, config).get_base_model().eval()
+    if form == "int8":
+        from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+        quantize_(twin, Int8WeightOnlyConfig(set_inductor_config=False))
+    return twin
+
+
+@functools.lru_cache(maxsize=1)
+def _bare_model(size: str, family: str, layers: int | None, device: str) -> Any:
+    """Cases that follow each other share it."""
     from tools.random_models import causal_lm  # slow to import, and the op benchmarks do without
 
-    stock = causal_lm("tiny" if setting.tiny else size, setting.device, torch.bfloat16)
-    patched = sharing_weights(stock)
+    return causal_lm(
+        size, device, torch.bfloat16, family, **({"num_hidden_layers": layers} if layers else {})
+    )
+
+
+def _generation(work: Workload, setting: Setting) -> Callable[[], Result]:
+    bare = _bare_model("tiny" if setting.tiny else work.size, work.family, work.layers, setting.device)
+    stock = _in_form(bare, work.form)
+    patched, peer = sharing_weights(stock), sharing_weights(bare) if work.peer == "bf16" else stock
     (latest,) = setting.kernels.patch(patched, strict=True).generation
+    if work.peer == "bf16":
+        setting.kernels.patch(peer, strict=True)
     prompt_tokens, new_tokens = (16, 4) if setting.tiny else (PROMPT_TOKENS, NEW_TOKENS)
-    prompt = torch.randint(stock.config.vocab_size, (batch, prompt_tokens), device=setting.device)
-    options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": new_tokens, "do_sample": False}
-    calls = {
-        "ours": functools.partial(patched.generate, prompt, **options),
-        # With this cache transformers compiles the step, on a GPU.
-        "compiled": functools.partial(stock.generate, prompt, cache_implementation="static", **options),
-    }
-    _, peer_error = _text_and_error(stock, calls["compiled"])
+    prompt = torch.randint(stock.config.vocab_size, (work.batch, prompt_tokens), device=setting.device)
+
+    def call(model: Any, is_static: bool) -> functools.partial[Any]:
+        """With a static cache, stock transformers compiles the step, on a GPU."""
+        options = {
+            "max_new_tokens": new_tokens,
+            "do_sample": False,
+            "cache_implementation": "static" if is_static else None,
+        }
+        return functools.partial(model.generate, prompt, attention_mask=torch.ones_like(prompt), **options)
+
+    calls = {"ours": call(patched, work.form == "static")}
+    if work.peer != "copy":
+        calls[work.peer] = call(peer, work.peer == "compiled")
+    yardstick = (
+        calls["compiled"]
+        if work.peer == "compiled"
+        else functools.partial(call(stock, False), max_new_tokens=4)
+    )
+    _, peer_error = _text_and_error(stock, yardstick)
 
     def measure() -> Result:
-        timers = {name: wall_timer(call, setting.device) for name, call in calls.items()}
+        timers = {name: wall_timer(each, setting.device) for name, each in calls.items()}
         first_call = timers["ours"]()
         text, error = _text_and_error(stock, calls["ours"])
-        # A deep random model amplifies rounding, so the yardstick is how far the peer moves the result.
+        # A deep random model amplifies rounding, so the yardstick is how far the stock steps move the result.
         if not error <= 2 * max(peer_error, 2**-6):
             raise AssertionError(f"wrong logits: relative error {error:.3g}, the peer's {peer_error:.3g}")
         if text.shape[1] != prompt_tokens + new_tokens or not torch.equal(calls["ours"](), text):
@@ -67,20 +128,34 @@ def _generation(size: str, batch: int, setting: Setting) -> Callable[[], Result]
         if latest.reason or not (setting.tiny or latest.replayed_steps):
             raise AssertionError(str(latest))
 
+        timers["prefill"] = wall_timer(functools.partial(calls["ours"], max_new_tokens=1), setting.device)
         seconds, spread = alternate(timers, ROUNDS)
-        seconds["copy"] = new_tokens * _weight_bytes(stock) / _copy_bandwidth(setting)
-        extra = first_call - seconds["ours"]
+        seconds["step"] = max(seconds["ours"] - seconds.pop("prefill"), 1e-9) / (new_tokens - 1)
+        seconds["copy"] = seconds["ours"] * _weight_bytes(bare) / _copy_bandwidth(setting) / seconds["step"]
+        ceiling, extra = None if work.form == "int8" else "copy", first_call - seconds["ours"]
         return Result(
-            seconds, ("compiled",), spread, "copy", tokens=batch * new_tokens, first_call_extra=extra
+            seconds, (work.peer,), spread, ceiling, tokens=work.batch * new_tokens, first_call_extra=extra
         )
 
     return measure
 
 
 def cases() -> Iterator[Case]:
-    for label, size, batch, gigabytes in [
-        ("Llama-3-8B", "8b", 1, 20),
-        ("Llama-3-8B", "8b", 8, 24),
-        ("Llama-3.2-1B", "1b", 1, 7),
-    ]:
-        yield Case(f"generate {label} batch {batch}", functools.partial(_generation, size, batch), gigabytes)
+    workloads = [
+        ("Llama-3-8B batch 1", Workload("8b", peer="compiled"), 20),
+        ("Llama-3-8B batch 8", Workload("8b", 8, peer="compiled"), 24),
+        *((f"Llama-3-8B batch {batch}", Workload("8b", batch), 34) for batch in (17, 32, 48, 64)),
+        ("Llama-3-8B static cache", Workload("8b", form="static"), 20),
+        ("Llama-3-8B rank-16 LoRA", Workload("8b", form="lora"), 20),
+        ("Llama-3.2-1B batch 1", Workload("1b", peer="compiled"), 7),
+        ("Gemma 3 4B", Workload("4b", family="gemma3_text"), 12),
+        ("Qwen3 0.6B", Workload("0.6b", family="qwen3"), 5),
+        *(
+            (f"{name}, 4 layers", Workload("1b", family=name, peer="compiled", layers=4), 5)
+            for name in DECODERS
+        ),
+    ]
+    if importlib.util.find_spec("torchao"):
+        workloads.append(("Llama-3-8B INT8 weights", Workload("8b", form="int8", peer="bf16"), 32))
+    for label, work, gigabytes in workloads:
+        yield Case(f"generate {label}", functools.partial(_generation, work), gigabytes)

@@ -86,7 +86,13 @@ EPILOGUES = [
 # Llama-3-8B's, in decoding.
 GEMVS = [Shape(m, n, k) for m in (1, 8, 16) for n, k in ((4096, 4096), (28672, 4096), (4096, 14336))]
 # Where the choice between our kernel and PyTorch's could go either way.
-EDGES = [Shape(256, 4096, 4096), Shape(512, 4096, 4096), Shape(1000, 4096, 4096), Shape(1024, 2048, 2048)]
+EDGES = [Shape(1000, 4096, 4096), Shape(1024, 2048, 2048)]
+# Llama-3-8B's, at a large batch and in a short prefill.
+SMALL = [
+    Shape(m, n, k)
+    for n, k in ((4096, 4096), (14336, 4096), (4096, 14336))
+    for m in (17, 32, 64, 128, 256, 512, 1024)
+]
 
 
 def _prepare(shape: Shape, setting: Setting) -> Callable[[], Result]:
@@ -120,3 +126,5 @@ def _prepare(shape: Shape, setting: Setting) -> Callable[[], Result]:
 def cases() -> Iterator[Case]:
     for shape in SHAPES + EPILOGUES + GEMVS + EDGES:
         yield Case(f"linear {shape}", functools.partial(_prepare, shape))
+    for shape in SMALL:
+        yield Case(f"linear small {shape}", functools.partial(_prepare, shape))

@@ -36,9 +36,11 @@ def describe(name: str, result: Result) -> str:
         parts.append(f"{ours:.1f} tokens/s, {result.peer} {peer:.1f}")
     if result.first_call_extra is not None:
         parts.append(f"first call {result.first_call_extra:+.2f} s")
+    if "step" in result.seconds:
+        parts.append(f"step {duration(result.seconds['step'])}")
     if result.peak_bytes:
         parts.append(
-            f"peak {result.peak_bytes['ours'] / 1e6:.0f} MB, eager {result.peak_bytes['eager'] / 1e6:.0f}"
+            "peak MB: " + ", ".join(f"{name} {each / 1e6:.0f}" for name, each in result.peak_bytes.items())
         )
     return "  ".join(parts)
 

@@ -14,7 +14,9 @@ from . import (
     attention,
     backward,
     conv,
+    diffusion_decoder,
     families,
+    fine_tuning,
     fp8,
     generation,
     int8,
@@ -45,7 +47,9 @@ def all_cases() -> list[Case]:
         adapters,
         precision,
         pipeline,
+        diffusion_decoder,
         generation,
+        fine_tuning,
         families,
     )
     return [case for group in groups for case in group.cases()]

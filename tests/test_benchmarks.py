@@ -31,7 +31,7 @@ def run(*arguments):
 
 
 def test_a_filtered_run_saves_its_results_and_claims_nothing_without_a_gpu(tmp_path):
-    filters = ["swiglu 1x4096", "attention 1,32,8,1,512", "linear 256", "2B step 49", "prefill 1000"]
+    filters = ["swiglu 1x4096", "attention 1,32,8,1,512", "linear 1000", "2B step 49", "prefill 1000"]
     filters += ["fp8 gemm 5376,2048,2048,gated", "fp8 step", "fp8 30 steps", "8B batch 8"]
     result = run("benchmarks", *filters, "--output", str(tmp_path / "results.json"))
     assert result.returncode == 0, result.stdout + result.stderr

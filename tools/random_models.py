@@ -21,6 +21,7 @@ from diffusers import (
     Flux2Transformer2DModel,
     FluxTransformer2DModel,
     LTX2LatentUpsamplerModel,
+    LTX2VideoDiffusionDecoderModel,
     LTX2VideoTransformer3DModel,
     LTXLatentUpsamplerModel,
     LTXPipeline,
@@ -84,7 +85,21 @@ _TINY_VAE_095 = {
     "decoder_layers_per_block": (2, 1, 1, 2),
 }
 
-CAUSAL_LM_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3", "granite", "phi3")
+CAUSAL_LM_FAMILIES = (
+    "llama",
+    "mistral",
+    "ministral",
+    "qwen2",
+    "qwen3",
+    "smollm3",
+    "granite",
+    "phi3",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "olmo2",
+    "olmo3",
+)
 CAUSAL_LM_SIZES: dict[str, dict[str, Any]] = {
     "tiny": {
         "num_hidden_layers": 2,
@@ -105,6 +120,27 @@ CAUSAL_LM_SIZES: dict[str, dict[str, Any]] = {
         "vocab_size": 49152,
         "tie_word_embeddings": True,
         "rope_theta": 100_000.0,
+    },
+    "0.6b": {  # Qwen3-0.6B
+        "num_hidden_layers": 28,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": 151936,
+        "tie_word_embeddings": True,
+    },
+    "4b": {  # the text model of Gemma 3 4B
+        "num_hidden_layers": 34,
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "vocab_size": 262208,
+        "tie_word_embeddings": True,
+        "sliding_window": 1024,
     },
     "1b": {  # Llama-3.2-1B
         "num_hidden_layers": 16,
@@ -205,6 +241,19 @@ ARCHITECTURES = {
         AutoencoderKLLTX2Video,
         {"decoder_causal": False, "spatial_compression_ratio": 32, "temporal_compression_ratio": 8},
         {**_TINY_VAE_095, "block_out_channels": (16, 32, 64, 128)},
+    ),
+    "ltx2-decoder": _Architecture(
+        LTX2VideoDiffusionDecoderModel,
+        {},
+        {
+            "latent_channels": 8,
+            "decoder_stage_channels": (128, 64, 64, 64, 64),
+            "decoder_stage_depths": (1, 1, 1, 1, 2),
+            "decoder_stage_kernels": ((3, 1, 3), (3, 3, 3), (3, 3, 3), (3, 5, 5)),
+            "decoder_upsample_channel_reductions": (2, 1, 1, 1),
+            "decoder_stage5_kernel": (5, 3, 7),
+            "decoder_t_emb_dim": 32,
+        },
     ),
     "ltx-upsampler": _Architecture(LTXLatentUpsamplerModel, {}, _TINY_UPSAMPLER),
     "ltx2-upsampler": _Architecture(LTX2LatentUpsamplerModel, {}, _TINY_UPSAMPLER),

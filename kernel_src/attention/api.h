@@ -51,6 +51,7 @@ struct Params {
   int batch = 0, seqlen_q = 0, seqlen_k = 0, heads = 0, kv_heads = 0, head_dim = 0;
   Dtype dtype = Dtype::kFloat32;
   SoftmaxScale scale;
+  float softcap = 0.0f;  // unless zero, q k^T becomes softcap * tanh(q k^T / softcap), before its scale
   // A query sees this many keys, ending at its own; the last query's is the last valid key.
   // Zero means that it sees all; causal attention is a window of `seqlen_k`.
   int window = 0;

@@ -101,6 +101,7 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize) void decode_attention(
     __syncwarp();
     float scores[1][kBlockN / 2] = {};
     warp_gemm_nt<T>(scores, query_fragment, tile_at(stage, 0));
+    if (p.softcap != 0.0f) apply_softcap(scores[0], p.softcap);
     if (p.mask.data) {
       add_mask(scores[0], p, tile * kBlockN, {p.mask, sample, places[0].y, places[0].x},
                {p.mask, sample, places[1].y, places[1].x});

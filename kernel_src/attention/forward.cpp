@@ -19,4 +19,11 @@ Status forward(const Params& params, const Int8Plan& plan, const DeviceFacts& de
   return launcher ? launcher(p, device, stream) : Status{kMissingArch};
 }
 
+Status forward(const NeighborhoodParams& params, const DeviceFacts& device, Stream stream) {
+  NeighborhoodLauncher* launcher = device.arch < 80 ? launch_sm75_neighborhood : launch_sm80_neighborhood;
+  if (device.arch == 90) launcher = launch_sm90_neighborhood;
+  if (!has_tensor_cores(device, params.dtype)) launcher = launch_simt_neighborhood;
+  return launcher ? launcher(params, device, stream) : Status{kMissingArch};
+}
+
 }  // namespace ltx::attention

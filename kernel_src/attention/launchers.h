@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/int8/api.h"
+#include "attention/neighborhood/api.h"
 
 namespace ltx::attention {
 
@@ -12,5 +13,11 @@ __attribute__((weak)) Launcher launch_simt, launch_sm75, launch_sm80, launch_sm9
 using Int8Launcher = Status(const Int8Params& params, const DeviceFacts& device, Stream stream);
 
 __attribute__((weak)) Int8Launcher launch_sm75_int8, launch_sm80_int8, launch_sm90_int8;
+
+using NeighborhoodLauncher = Status(const NeighborhoodParams& params, const DeviceFacts& device,
+                                    Stream stream);
+
+__attribute__((weak)) NeighborhoodLauncher launch_simt_neighborhood, launch_sm75_neighborhood,
+    launch_sm80_neighborhood, launch_sm90_neighborhood;
 
 }  // namespace ltx::attention

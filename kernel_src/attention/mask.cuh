@@ -75,6 +75,15 @@ __device__ __forceinline__ void mask_outside(float (&scores)[N], int first_key, 
   }
 }
 
+// tanh.approx would be off by a hundredth at a cap of 50.
+template <int N>
+__device__ __forceinline__ void apply_softcap(float (&scores)[N], float cap) {
+  const float slope = __fdividef(2.0f * kLog2E, cap);
+#pragma unroll
+  for (float& score : scores)
+    score = fmaf(ptx::reciprocal(1.0f + ptx::exp2(score * slope)), -2.0f * cap, cap);
+}
+
 // One query's row of the mask.
 struct MaskRow {
   const char* start;

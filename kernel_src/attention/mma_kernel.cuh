@@ -63,7 +63,8 @@ __device__ __forceinline__ bool attend(const Params& p, const TileScheduler& sch
 #pragma unroll
     for (int m = 0; m < M; ++m) {
       const int query = first_query + m * kWarpRows + thread_first_row();
-      if constexpr (kMasked) {
+      if (kMasked && p.softcap != 0.0f) apply_softcap(scores[m], p.softcap);
+      if (kMasked && p.mask.data) {
         const auto row = [&](int at) {
           return MaskRow(p.mask, work.sample, work.head, min(at, p.seqlen_q - 1));
         };

@@ -13,8 +13,8 @@ Status launch_mma_or_decode(const Params& p, const Plan& plan, const DeviceFacts
     constexpr int D = decltype(size)::value;
     if (plan.kernel == Kernel::kDecode)
       return launch_decode<T, DecodeTiles<D, kTuring>>(p, plan.splits, stream);
-    return p.mask.data ? launch_mma<T, MaskedMmaTiles<D>, true>(p, device, stream)
-                       : launch_mma<T, MmaTiles<D>, false>(p, device, stream);
+    return changes_scores(p) ? launch_mma<T, MaskedMmaTiles<D>, true>(p, device, stream)
+                             : launch_mma<T, MmaTiles<D>, false>(p, device, stream);
   });
 }
 

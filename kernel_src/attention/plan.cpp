@@ -16,7 +16,7 @@ bool fits_tensor_map(const Heads& tensor, int batch, int tokens, int heads) {
 }
 
 bool fits_wgmma(const Params& p) {
-  return p.head_dim <= 128 && (p.mask.data == nullptr || p.mask.query_stride == 0) &&
+  return p.head_dim <= 128 && p.softcap == 0.0f && (p.mask.data == nullptr || p.mask.query_stride == 0) &&
          fits_tensor_map(p.q, p.batch, p.seqlen_q, p.heads) &&
          fits_tensor_map(p.k, p.batch, p.seqlen_k, p.kv_heads) &&
          fits_tensor_map(p.v, p.batch, p.seqlen_k, p.kv_heads);
@@ -61,7 +61,7 @@ Plan make_plan(const Params& p, const DeviceFacts& device) {
     if (plan.kernel == Kernel::kWgmma) return wgmma_shared_bytes<WgmmaTiles<D>>();
     if (plan.kernel == Kernel::kTcgen05) return Tcgen05Tiles<D>::kSharedBytes;
     if (plan.kernel == Kernel::kMma) {
-      return p.mask.data ? mma_shared_bytes<MaskedMmaTiles<D>>() : mma_shared_bytes<MmaTiles<D>>();
+      return changes_scores(p) ? mma_shared_bytes<MaskedMmaTiles<D>>() : mma_shared_bytes<MmaTiles<D>>();
     }
     return plan.turing ? decode_shared_bytes<DecodeTiles<D, true>>()
                        : decode_shared_bytes<DecodeTiles<D, false>>();

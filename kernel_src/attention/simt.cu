@@ -74,7 +74,8 @@ __global__ __launch_bounds__(kThreads) void simt_attention(const __grid_constant
       if (query < p.seqlen_q && key >= seen.begin && key < seen.end) {
         const float bias =
             p.mask.data ? MaskRow(p.mask, work.sample, work.head, query).bias(p.mask, key) : 0.0f;
-        score = fmaf(sum(dots[row]), p.scale.usual, bias);
+        const float dot = sum(dots[row]);
+        score = fmaf(p.softcap == 0.0f ? dot : p.softcap * tanhf(dot / p.softcap), p.scale.usual, bias);
       }
       const float new_max = fmaxf(row_max[row], warp_max(score));
       rescale[row] = exp2f(row_max[row] - new_max);

@@ -132,7 +132,6 @@ struct Softmax {
     }
   }
 
- private:
   // P comes out in the layout of P V's A operand.
   template <int N>
   __device__ __forceinline__ float2 exponentiate(const float (&scores)[N], RowFactors scales,

@@ -61,6 +61,10 @@ struct MmaTiles {
   static constexpr int kBlockN = 8192 / D;
 };
 
+constexpr bool changes_scores(const Params& p) {
+  return p.mask.data || p.softcap != 0.0f;
+}
+
 // Reading a mask takes the registers of a second tile of rows.
 template <int D>
 struct MaskedMmaTiles : MmaTiles<D> {

@@ -138,18 +138,6 @@ __device__ __forceinline__ Packed<T, N> pack(const Floats<N>& values) {
   return result;
 }
 
-template <int N>
-__device__ __forceinline__ Packed<__nv_bfloat16, N> rounded_product(Packed<__nv_bfloat16, N> a,
-                                                                    const Packed<__nv_bfloat16, N>& b) {
-#pragma unroll
-  for (int i = 0; i < N / 2; ++i) {
-    const __nv_bfloat162_raw pair = __hmul2(reinterpret_cast<const __nv_bfloat162&>(a.words[i]),
-                                            reinterpret_cast<const __nv_bfloat162&>(b.words[i]));
-    a.words[i] = pair.x | static_cast<uint32_t>(pair.y) << 16;
-  }
-  return a;
-}
-
 template <class T, int N>
 __device__ __forceinline__ Packed<T, N> load(const void* address) {
   return *static_cast<const Packed<T, N>*>(address);
@@ -170,6 +158,11 @@ __device__ __forceinline__ float load_float(Dtype dtype, const void* address) {
   const uint32_t bits =
       wide ? *static_cast<const uint32_t*>(address) : *static_cast<const uint16_t*>(address);
   return dtype == Dtype::kFloat16 ? unpack_pair<__half>(bits).x : __uint_as_float(bits << (wide ? 0 : 16));
+}
+
+__device__ __forceinline__ float scale_of(RowScales scales, uint32_t row) {
+  return load_float(scales.dtype,
+                    static_cast<const char*>(scales.data) + uint64_t{row} * size_of(scales.dtype));
 }
 
 }  // namespace ltx

@@ -9,7 +9,7 @@ namespace ltx::gemm {
 
 constexpr int kMaxProjections = 3;
 constexpr int kMinRowsPerGate = 208;  // a tile then meets at most two rows of a shared gate
-constexpr int kMaxGemvM = 16;
+constexpr int kMaxGemvM = 16, kMaxDecodeM = 256;
 constexpr int64_t kMaxMK = 1 << 30;  // it leaves headroom in the kernels' 32-bit indices
 constexpr int kAppendHeadDimMultiple = 16;
 
@@ -31,7 +31,7 @@ struct Projection {
 enum class Activation { kNone, kGelu, kGeluTanh, kSilu };
 
 // Adapters, after their down-projection: each projection gains its columns of x times its rows of the weight.
-// Both are contiguous and of the outputs' dtype. Only kWgmma and kMma take them.
+// Both are contiguous and of the outputs' dtype. kSimt and kTcgen05 take none.
 struct Lora {
   const void* x = nullptr;       // [M, count * rank]
   const void* weight = nullptr;  // [the sum of all N, rank]
@@ -90,6 +90,7 @@ struct BoundsWorkspace {
 struct Norm {
   const void* weight = nullptr;
   float eps = 0.0f;
+  bool unit_offset = false;  // it scales by 1 + weight
 };
 
 // [batch, capacity, heads, head_dim] with contiguous heads. Strides count elements.
@@ -101,33 +102,47 @@ struct KVCache {
 // Takes three projections to attention's inputs: rotates the halves of each head of q and k, and writes
 // k and v to the KV cache at lengths - 1, if that is within its capacity.
 struct KVAppend {
-  int head_dim = 0;  // a multiple of kAppendHeadDimMultiple; zero for no append
-  Norm norms[2];     // of each head of q and of k, or neither. Only with them do k and v need outputs.
-  Matrix cos, sin;
+  int head_dim = 0;    // a multiple of kAppendHeadDimMultiple; zero for no append
+  int rotary_dim = 0;  // the first columns of a head, which turn; even
+  Norm norms[2];       // of q and of k, or neither
+  bool norms_span_heads = false;
+  Matrix cos, sin;  // fp32
+  void* queries = nullptr;
   KVCache keys, values;
   int capacity = 0;
   const int32_t* lengths = nullptr;
   int64_t lengths_stride = 1;
 };
 
-// One step of decoding, in which each row is a sample. Only Kernel::kGemv does more than Params says.
+// One step of decoding, in which each row is a sample. A norm and 8-bit weights need Kernel::kGemv.
 struct DecodeParams : Params {
-  Norm norm;  // of x, before the GEMM; its weight is aligned to 16 bytes
+  Norm norm;  // of x, before the GEMM, for an M up to kMaxGemvM; its weight is aligned to 16 bytes
   KVAppend append;
+  // With them the weights have 8 bits and no rotation, K is a multiple of 16, and their strides count pairs.
+  RowScales weight_scales[kMaxProjections];
+  EightBit weight_format = EightBit::kInt8;
+
+  constexpr bool has_8_bit_weights() const { return weight_scales[0].data != nullptr; }
+  // If not, the projections need outputs, and a second kernel appends.
+  constexpr bool appends_in_gemv() const {
+    return m <= kMaxGemvM && append.head_dim && append.rotary_dim == append.head_dim &&
+           !append.norms[0].weight;
+  }
 };
 
-enum class Kernel { kSimt, kMma, kWgmma, kGemv, kTcgen05 };
+enum class Kernel { kSimt, kMma, kWgmma, kGemv, kTcgen05, kSplitK };
 
 struct Plan {
   Kernel kernel = Kernel::kSimt;
   bool turing = false;  // the sm_75 build of kMma or kGemv
   int tile_m = 0;
   int shared_bytes = 0;
-  int stages = 0;            // of kMma and kWgmma
+  int stages = 0;            // of kMma, kWgmma and kSplitK
   bool cooperative = false;  // in kWgmma, or else ping-pong; see tiles.h
+  int splits = 1;            // of K, in kSplitK
 };
 
-Plan make_plan(const Params& params, const DeviceFacts& device);
+Plan make_plan(const DecodeParams& params, const DeviceFacts& device);
 Plan make_plan(const Int8Params& params, const DeviceFacts& device);
 Plan make_plan(const Fp8Params& params, const DeviceFacts& device);
 

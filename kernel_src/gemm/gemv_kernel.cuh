@@ -4,12 +4,18 @@
 // not care in which order K comes, so long as x is read in the same. A block's 16 rows are two groups of
 // eight, chosen so that one thread ends up with both values that its epilogue combines: a gate and its
 // factor, or the two that RoPE turns.
+//
+// 8-bit weights are widened in registers, and their scales enter in the epilogue. They take any M, 16 rows to
+// a block: neighbouring blocks find the weights in L2.
 #pragma once
 
+#include "device/reduce.cuh"
+#include "device/widen.cuh"
 #include "gemm/kv_append.cuh"
 #include "gemm/tiles.h"
 #include "host/launch.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/pdl.cuh"
 
 namespace ltx::gemm {
 // Each arch's source needs kernels of its own, under its own symbols.
@@ -28,7 +34,7 @@ struct RowGroups {
 
   __device__ __forceinline__ RowGroups(const DecodeParams& p, int block) {
     while (block >= gemv_blocks(p, output)) block -= gemv_blocks(p, output++);
-    const int apart = p.glu ? 0 : p.append.head_dim ? p.append.head_dim / 2 : kGroupRows;
+    const int apart = p.glu ? 0 : p.appends_in_gemv() ? p.append.head_dim / 2 : kGroupRows;
     first_rows[0] = block * kGroupRows + (p.glu ? 0 : block * kGroupRows / apart * apart);
     first_rows[1] = first_rows[0] + apart;
   }
@@ -49,7 +55,7 @@ struct RowGroups {
 };
 
 // For one row of x and one weight row of each group. It loads what it needs before the main loop.
-template <class T>
+template <class T, bool kScaled>
 class GemvEpilogue {
  public:
   __device__ __forceinline__ GemvEpilogue(const DecodeParams& p, const RowGroups& groups, int m_idx, int row)
@@ -60,14 +66,21 @@ class GemvEpilogue {
     for (int group = 0; group < 2; ++group) {
       const T* from = static_cast<const T*>(groups.projection(p, group).bias);
       if (from) bias[group] = from[groups.n_idx(p, group, row)];
+      if (kScaled)
+        scales[group] = scale_of(p.weight_scales[p.glu ? group : groups.output], groups.n_idx(p, group, row));
       extras[group].load(p, m_idx, groups.n_idx(p, group, row));
     }
-    if (appends()) rotary.load(p.append, m_idx, groups.n_idx(p, 0, row));
+    if (!p.appends_in_gemv()) return;
+    const int head_dim = p.append.head_dim;
+    rotary.load(p.append, m_idx, groups.n_idx(p, 0, row) % head_dim, head_dim / 2, groups.output != kValues);
   }
 
-  __device__ __forceinline__ void finish(Floats<2> acc) const {
-    acc = acc + Floats<2>{bias[0], bias[1]};
-    if (appends()) return rotary.write(p, groups.output, m_idx, groups.n_idx(p, 0, row), {acc[0], acc[1]});
+  __device__ __forceinline__ void finish(Floats<2> acc, Floats<2> adapted) const {
+    acc = (kScaled ? acc * scales : acc) + adapted + Floats<2>{bias[0], bias[1]};
+    if (p.appends_in_gemv()) {
+      return rotary.write(p, groups.output, m_idx, groups.n_idx(p, 0, row), p.append.head_dim / 2,
+                          {acc[0], acc[1]});
+    }
     Floats<2> y = acc;
     with_activation<T>(p.activation, [&](auto activation) { y = map(activation, y); });
     if (p.glu) y[0] *= acc[1];
@@ -86,10 +99,28 @@ class GemvEpilogue {
   const RowGroups& groups;
   const int m_idx, row;
   T bias[2] = {};
+  Floats<2> scales;
   GateAndResidual<T, 1> extras[2];
   RotaryPair<T> rotary;
+};
 
-  __device__ __forceinline__ bool appends() const { return p.append.head_dim && !p.append.norms[0].weight; }
+// A warp's accumulators on their way to the epilogue: [m][row], of both groups.
+template <int kTileM>
+struct WarpSums {
+  float2 pairs[kTileM][kGroupRows];
+
+  __device__ __forceinline__ void store(const float (&acc)[2][4]) {
+    const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+    for (int tile = 0; tile < kTileM / 8; ++tile) {
+      reinterpret_cast<float4*>(pairs[8 * tile + lane / 4])[lane % 4] = {
+          acc[0][2 * tile], acc[1][2 * tile], acc[0][2 * tile + 1], acc[1][2 * tile + 1]};
+    }
+  }
+
+  __device__ __forceinline__ Floats<2> at(int m_idx, int row) const {
+    return {pairs[m_idx][row].x, pairs[m_idx][row].y};
+  }
 };
 
 // By the whole block. A warp sums one row of x, or a share of one if there are few.
@@ -116,88 +147,198 @@ __device__ __forceinline__ void sum_squares(const Params& p, int shares, float (
   __syncthreads();
 }
 
-// What a thread reads of 32 columns: eight of them, from its row of each group and its one or two rows of x.
-template <class T, int kMTiles, bool kNormed>
-struct GemvStep {
-  static constexpr int kColumns = 32;
+// A thread's share of the main loop. In a step it reads 16 bytes from its row of each group, and the same
+// columns of its one or two rows of x.
+template <class T, class Tiles, int kMTiles, bool kNormed, bool kEightBit>
+struct GemvThread {
+  static constexpr int kParts = kEightBit ? 2 : 1,
+                       kStepK = 32 * kParts;  // a part is a thread's eight columns
+  static constexpr int kSteps = Tiles::kSteps, kLoopK = Tiles::kWarps * kSteps * kStepK;
+  // x comes from L1, so it is the one to give up registers.
+  static constexpr int kInputSteps = kEightBit ? kSteps / 2 / kMTiles : kSteps;
+  // bf16 has the range to scale the accumulators instead of x, and so need not wait for the norm.
+  static constexpr bool kNormsFirst = kNormed && std::is_same_v<T, __half>,
+                        kNormsLast = kNormed && !kNormsFirst;
 
-  struct Sources {
-    const T *weights[2], *x[kMTiles], *norm_weight;
+  struct Inputs {
+    Packed<T, 8> x[kMTiles], norm_weight;
   };
 
-  Packed<T, 8> weights[2], x[kMTiles], norm_weight;
+  const DecodeParams& p;
+  const int columns;  // from the thread's first to the end
+  const T *weight_rows[2], *x_rows[kMTiles], *norm_row;
+  Packed<T, 8> weights[kSteps][2];
+  Inputs inputs[kInputSteps][kParts];
+  float inverse_rms[kMTiles];
+  // For each group, [m][n] as mma.sync lays them out. The diagonal of x x^T holds the sums of squares.
+  float acc[2][4] = {}, grams[kMTiles][4] = {};
 
-  __device__ __forceinline__ void load(const Sources& from, int column, bool inside) {
-#pragma unroll
-    for (int group = 0; group < 2; ++group)
-      ptx::load_or_zero<true>(weights[group].words, from.weights[group] + column, inside);
-#pragma unroll
-    for (int tile = 0; tile < kMTiles; ++tile)
-      ptx::load_or_zero<false>(x[tile].words, from.x[tile] + column, inside);
-    if constexpr (kNormed) ptx::load_or_zero<false>(norm_weight.words, from.norm_weight + column, inside);
+  __device__ __forceinline__ static int column_of(int step) {
+    return step / kSteps * kLoopK + step % kSteps * kStepK;
   }
 
-  // For each group, [m][n] as mma.sync lays them out.
-  __device__ __forceinline__ void mma(float (&acc)[2][4]) const {
+  __device__ __forceinline__ void load_weights(int loop_column, int step) {
+    const int column = loop_column + column_of(step);
+#pragma unroll
+    for (int group = 0; group < 2; ++group)
+      ptx::load_or_zero<true>(weights[step % kSteps][group].words, weight_rows[group] + column / kParts,
+                              column < columns);
+  }
+
+  __device__ __forceinline__ void load_inputs(int loop_column, int step) {
+    const int column = loop_column + column_of(step);
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      Inputs& own = inputs[step % kInputSteps][part];
+#pragma unroll
+      for (int tile = 0; tile < kMTiles; ++tile)
+        ptx::load_or_zero<false>(own.x[tile].words, x_rows[tile] + column + 8 * part, column < columns);
+      if constexpr (kNormed)
+        ptx::load_or_zero<false>(own.norm_weight.words, norm_row + column + 8 * part, column < columns);
+    }
+  }
+
+  __device__ __forceinline__ static void multiply(float (&sums)[4], const Inputs& a, const Packed<T, 8>& b) {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
-      const uint32_t *first = x[0].words, *second = x[kMTiles - 1].words;
-      const uint32_t a[4] = {first[i], second[i], first[i + 1], second[i + 1]};
+      const uint32_t *first = a.x[0].words, *second = a.x[kMTiles - 1].words;
+      const uint32_t rows[4] = {first[i], second[i], first[i + 1], second[i + 1]};
+      ptx::mma<T>(sums, rows, b.words + i);
+    }
+  }
+
+  __device__ __forceinline__ void normalize(Inputs& own) {
 #pragma unroll
-      for (int group = 0; group < 2; ++group) ptx::mma<T>(acc[group], a, weights[group].words + i);
+    for (int tile = 0; tile < kMTiles * kNormsLast; ++tile) multiply(grams[tile], own, own.x[tile]);
+#pragma unroll
+    for (int tile = 0; tile < kMTiles; ++tile) {
+      Packed<T, 8>& x = own.x[tile];
+      if constexpr (kNormsFirst) {
+        const auto factor = [&](float weight) { return inverse_rms[tile] * (weight + p.norm.unit_offset); };
+        x = pack<T>(x.floats() * map(factor, own.norm_weight.floats()));
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          x.words[i] =
+              ptx::fma_pairs<T>(x.words[i], own.norm_weight.words[i], p.norm.unit_offset ? x.words[i] : 0);
+      }
+    }
+  }
+
+  // A warp's share of the adapters' up-projections. They take neither the norm nor the weights' scales.
+  __device__ __forceinline__ void project_adapters(float (&sums)[2][4], const RowGroups& groups,
+                                                   int m_start) const {
+    const int rank = p.lora.rank, lane = threadIdx.x % kWarpSize;
+#pragma unroll 1
+    for (int first = threadIdx.x - lane; first < rank; first += Tiles::kWarps * kWarpSize) {
+      const int column = first + lane % 4 * 8;
+      Inputs x[2];
+      Packed<T, 8> up[2];
+#pragma unroll
+      for (int group = 0; group < 2; ++group) {
+        const int projection = p.glu ? group : groups.output;
+        int64_t n_idx = groups.n_idx(p, group, lane / 4);
+        for (int i = 0; i < projection; ++i) n_idx += p.projections[i].n;
+        ptx::load_or_zero<true>(up[group].words, static_cast<const T*>(p.lora.weight) + n_idx * rank + column,
+                                column < rank);
+#pragma unroll
+        for (int tile = 0; tile < kMTiles; ++tile) {
+          const int64_t row = int64_t{min(m_start + 8 * tile + lane / 4, p.m - 1)} * p.count + projection;
+          ptx::load_or_zero<false>(x[group].x[tile].words,
+                                   static_cast<const T*>(p.lora.x) + row * rank + column, column < rank);
+        }
+      }
+#pragma unroll
+      for (int group = 0; group < 2; ++group) multiply(sums[group], x[group], up[group]);
+    }
+  }
+
+  // `widen` takes four bytes and the index of a pair.
+  template <class Widen>
+  __device__ __forceinline__ void run(int warp_columns, Widen widen) {
+#pragma unroll 1
+    for (int column = 0; column < warp_columns; column += kLoopK) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) {
+          Inputs& own = inputs[step % kInputSteps][part];
+          if constexpr (kNormed) normalize(own);
+#pragma unroll
+          for (int group = 0; group < 2; ++group) {
+            Packed<T, 8> wide = weights[step][group];
+#pragma unroll
+            for (int i = 0; i < 4 * kEightBit; ++i)
+              wide.words[i] = widen(weights[step][group].words[2 * part + i / 2], i % 2);
+            multiply(acc[group], own, wide);
+          }
+        }
+        load_weights(column, step + kSteps);
+        load_inputs(column, step + kInputSteps);
+      }
     }
   }
 };
 
-template <class T, class Tiles, int kMTiles, bool kNormed>
+// The blocks of the first wave ask for the start of each row of this many blocks.
+struct GemvPrefetch {
+  uint32_t first_wave, blocks, row_bytes;
+};
+
+template <class T, class Tiles, int kMTiles, bool kNormed, bool kEightBit>
 __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
                              Tiles::kBlocks) void gemv(const __grid_constant__ DecodeParams p,
-                                                       const uint32_t first_wave) {
-  using Step = GemvStep<T, kMTiles, kNormed>;
-  constexpr int kWarps = Tiles::kWarps, kSteps = Tiles::kSteps, kTileM = 8 * kMTiles;
-  constexpr int kLoopK = kWarps * kSteps * Step::kColumns;
-  // bf16 has the range to scale the accumulators instead of x, and so need not wait for the norm.
-  constexpr bool kNormsFirst = kNormed && std::is_same_v<T, __half>, kNormsLast = kNormed && !kNormsFirst;
+                                                       const GemvPrefetch prefetch) {
+  using Thread = GemvThread<T, Tiles, kMTiles, kNormed, kEightBit>;
+  constexpr int kWarps = Tiles::kWarps, kTileM = 8 * kMTiles, kParts = Thread::kParts;
   static_assert(kWarps * kWarpSize >= kTileM * kGroupRows);
   __shared__ float squares[kTileM][kWarps];
-  __shared__ __align__(16) float2 warp_acc[kWarps][kTileM][kGroupRows];
+  __shared__ __align__(16) WarpSums<kTileM> warp_acc[kWarps], warp_adapted[kWarps];
 
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
   const int own_row = lane / 4;  // of each group, and of each tile along M
-  const RowGroups groups(p, blockIdx.x);
+  const uint32_t m_tiles = kEightBit && kMTiles > 1 && !kNormed ? ceil_div(p.m, kTileM) : 1;
+  const int m_start = blockIdx.x % m_tiles * kTileM;
+  const RowGroups groups(p, blockIdx.x / m_tiles);
 
   // Only as far as L2: the kernel before this one may still be writing the weights.
   ptx::pdl_launch_dependents();
-  if (blockIdx.x < first_wave && lane == 0) {
+  if (lane < 2 * kGroupRows / kWarps && blockIdx.x < prefetch.first_wave) {
+    const int row = warp + lane * kWarps;
 #pragma unroll 1
-    for (int row = warp; row < 2 * kGroupRows; row += kWarps) {
-      const T* from =
-          row < kGroupRows ? groups.weights<T>(p, 0, row) : groups.weights<T>(p, 1, row - kGroupRows);
-      ptx::prefetch_to_l2(from, min(Tiles::kPrefetchBytes, 2 * p.k));
+    for (uint32_t block = blockIdx.x; block < prefetch.blocks; block += prefetch.first_wave) {
+      const RowGroups later(p, block / m_tiles);
+      ptx::prefetch_to_l2(
+          row < kGroupRows ? later.weights<T>(p, 0, row) : later.weights<T>(p, 1, row - kGroupRows),
+          prefetch.row_bytes);
     }
   }
 
-  const int warp_column = warp * kSteps * Step::kColumns, own_column = warp_column + lane % 4 * 8;
-  const auto own_m = [&](int tile) { return min(8 * tile + own_row, p.m - 1); };
-  typename Step::Sources sources;
+  const int warp_column = warp * Thread::kSteps * Thread::kStepK,
+            own_column = warp_column + lane % 4 * 8 * kParts;
+  const auto own_m = [&](int tile) { return min(m_start + 8 * tile + own_row, p.m - 1); };
+  Thread thread{p, p.k - own_column};
 #pragma unroll
   for (int group = 0; group < 2; ++group)
-    sources.weights[group] = groups.weights<T>(p, group, own_row) + own_column;
+    thread.weight_rows[group] = groups.weights<T>(p, group, own_row) + own_column / kParts;
 #pragma unroll
-  for (int tile = 0; tile < kMTiles; ++tile) sources.x[tile] = row_of<T>(p.x, own_m(tile)) + own_column;
-  sources.norm_weight = static_cast<const T*>(p.norm.weight) + own_column;
-  Step steps[kSteps];
-  const auto load = [&](int step, int loop_column) {
-    const int column = loop_column + step * Step::kColumns;
-    steps[step].load(sources, column, column < p.k - own_column);
-  };
+  for (int tile = 0; tile < kMTiles; ++tile) thread.x_rows[tile] = row_of<T>(p.x, own_m(tile)) + own_column;
+  thread.norm_row = static_cast<const T*>(p.norm.weight) + own_column;
 
   ptx::pdl_wait();
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) load(step, 0);
+  for (int step = 0; step < Thread::kSteps; ++step) thread.load_weights(0, step);
+  if (warp * kWarpSize < p.lora.rank) {
+    float adapted[2][4] = {};
+    thread.project_adapters(adapted, groups, m_start);
+    warp_adapted[warp].store(adapted);
+  }
+#pragma unroll
+  for (int step = 0; step < Thread::kInputSteps; ++step) thread.load_inputs(0, step);
   const int out_m = threadIdx.x / kGroupRows, out_row = threadIdx.x % kGroupRows;
-  GemvEpilogue<T> epilogue(p, groups, out_m, out_row);
-  if (out_m < p.m) epilogue.load();
+  const bool has_output = out_m < min(kTileM, p.m - m_start);
+  GemvEpilogue<T, kEightBit> epilogue(p, groups, m_start + out_m, out_row);
+  if (has_output) epilogue.load();
 
   const auto inverse_rms_of = [&](int m_idx, int shares) {
     float total = 0.0f;
@@ -205,69 +346,57 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
     for (int share = 0; share < kWarps; ++share) total += share < shares ? squares[m_idx][share] : 0.0f;
     return rsqrtf(total / p.k + p.norm.eps);
   };
-  float inverse_rms[kMTiles];
-  if constexpr (kNormsFirst) {
+  if constexpr (Thread::kNormsFirst) {
     const int shares = max(kWarps >> (32 - __clz(p.m - 1)), 1);
     sum_squares<T>(p, shares, squares);
 #pragma unroll
-    for (int tile = 0; tile < kMTiles; ++tile) inverse_rms[tile] = inverse_rms_of(own_m(tile), shares);
+    for (int tile = 0; tile < kMTiles; ++tile) thread.inverse_rms[tile] = inverse_rms_of(own_m(tile), shares);
   }
 
-  float acc[2][4] = {}, own_squares[kMTiles] = {};
-#pragma unroll 1
-  for (int column = 0; column < p.k - warp_column; column += kLoopK) {
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-      for (int tile = 0; tile < kMTiles; ++tile) {
-        Packed<T, 8>& x = steps[step].x[tile];
-        if constexpr (kNormsFirst)
-          x = pack<T>(x.floats() * inverse_rms[tile] * steps[step].norm_weight.floats());
-        if constexpr (kNormsLast) {
-          own_squares[tile] += sum_of_squares(x.floats());
-          x = rounded_product(x, steps[step].norm_weight);
-        }
-      }
-      steps[step].mma(acc);
-      load(step, column + kLoopK);
-    }
+  if (kEightBit && p.weight_format == EightBit::kE4M3) {
+    thread.run(p.k - warp_column, [](uint32_t bytes, int pair) { return widen_e4m3_pair<T>(bytes, pair); });
+  } else {
+    thread.run(p.k - warp_column, [](uint32_t bytes, int pair) { return widen_int8_pair<T>(bytes, pair); });
   }
 
+  warp_acc[warp].store(thread.acc);
 #pragma unroll
   for (int tile = 0; tile < kMTiles; ++tile) {
-    reinterpret_cast<float4*>(warp_acc[warp][8 * tile + own_row])[lane % 4] = {
-        acc[0][2 * tile], acc[1][2 * tile], acc[0][2 * tile + 1], acc[1][2 * tile + 1]};
-    if constexpr (kNormsLast) {
-      const float row_total = warp_sum(own_squares[tile], 4);
-      if (lane % 4 == 0) squares[8 * tile + own_row][warp] = row_total;
-    }
+    const float* gram = thread.grams[tile] + 2 * tile;
+    if (Thread::kNormsLast && lane % 4 == own_row / 2)
+      squares[8 * tile + own_row][warp] = own_row % 2 ? gram[1] : gram[0];
   }
   __syncthreads();
-  if (out_m >= p.m) return;
-  Floats<2> total{};
+  if (!has_output) return;
+  Floats<2> total{}, adapted{};
 #pragma unroll
-  for (const auto& of_warp : warp_acc) {
-    const float2 part = of_warp[out_m][out_row];
-    total = total + Floats<2>{part.x, part.y};
-  }
-  epilogue.finish(kNormsLast ? total * inverse_rms_of(out_m, kWarps) : total);
+  for (const auto& of_warp : warp_acc) total = total + of_warp.at(out_m, out_row);
+#pragma unroll 1
+  for (int each = 0; each < min(ceil_div(p.lora.rank, kWarpSize), kWarps); ++each)
+    adapted = adapted + warp_adapted[each].at(out_m, out_row);
+  epilogue.finish(Thread::kNormsLast ? total * inverse_rms_of(out_m, kWarps) : total, adapted);
 }
 
 template <class T, class Tiles>
 Status launch_gemv(const DecodeParams& p, const DeviceFacts& device, Stream stream) {
   int blocks = 0;
   for (int output = 0; output < outputs_of(p); ++output) blocks += gemv_blocks(p, output);
-  const LaunchShape shape{dim3(blocks), dim3(Tiles::kWarps * kWarpSize)};
-  const uint32_t first_wave = Tiles::kBlocks * device.multiprocessors;
-  const Status status = dispatch_bool(p.norm.weight, [&](auto normed) {
-    constexpr bool kNormed = decltype(normed)::value;
-    return p.m <= 8 ? launch<gemv<T, Tiles, 1, kNormed>>(shape, stream, p, first_wave)
-                    : launch<gemv<T, Tiles, 2, kNormed>>(shape, stream, p, first_wave);
+  const LaunchShape shape{dim3(blocks * ceil_div(p.m, kMaxGemvM)), dim3(Tiles::kWarps * kWarpSize)};
+  const int row_bytes = p.has_8_bit_weights() ? p.k : 2 * p.k,
+            budget = Tiles::kPrefetchBytes / (2 * kGroupRows);
+  GemvPrefetch prefetch;
+  prefetch.first_wave = Tiles::kBlocks * device.multiprocessors;
+  prefetch.row_bytes = std::min(
+      std::max(budget / blocks / kVectorBytes * kVectorBytes, int{Tiles::kPrefetchRowBytes}), row_bytes);
+  prefetch.blocks =
+      std::min(shape.grid.x, int64_t{blocks} * row_bytes <= budget ? shape.grid.x : prefetch.first_wave);
+  return dispatch_bool(p.norm.weight, [&](auto normed) {
+    return dispatch_bool(p.has_8_bit_weights(), [&](auto eight_bit) {
+      constexpr bool kNormed = decltype(normed)::value, kEightBit = decltype(eight_bit)::value;
+      return p.m <= 8 ? launch<gemv<T, Tiles, 1, kNormed, kEightBit>>(shape, stream, p, prefetch)
+                      : launch<gemv<T, Tiles, 2, kNormed, kEightBit>>(shape, stream, p, prefetch);
+    });
   });
-  if (!status.ok() || !p.append.norms[0].weight) return status;
-  const int heads = std::max(p.projections[kQueries].n, p.projections[kKeys].n) / p.append.head_dim;
-  return launch<norm_and_append<T>>({dim3(heads, p.m, 3), dim3(round_up(p.append.head_dim / 2, kWarpSize))},
-                                    stream, p);
 }
 
 }  // namespace

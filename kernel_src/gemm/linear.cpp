@@ -3,16 +3,20 @@
 namespace ltx::gemm {
 
 Status linear(const DecodeParams& params, const Plan& plan, const DeviceFacts& device, Stream stream) {
-  if (plan.kernel != Kernel::kGemv && (params.norm.weight || params.append.head_dim)) {
+  if (plan.kernel != Kernel::kGemv &&
+      (params.norm.weight || params.has_8_bit_weights() || params.appends_in_gemv())) {
     return {"a decode step needs the GEMV kernel"};
   }
   if (plan.kernel == Kernel::kSimt && params.lora) return {"adapters need tensor cores, and aligned rows"};
   auto* launcher = plan.turing ? launch_sm75 : launch_sm80;
   if (plan.kernel == Kernel::kSimt) launcher = launch_simt;
   if (plan.kernel == Kernel::kWgmma) launcher = launch_sm90;
+  if (plan.kernel == Kernel::kSplitK) launcher = launch_sm90_split;
   // A CUDA release before 12.8 cannot build it, and the mma kernel takes the same arguments.
   if (plan.kernel == Kernel::kTcgen05 && launch_sm100) launcher = launch_sm100;
-  return launcher ? launcher(params, plan, device, stream) : Status{kMissingArch};
+  const Status status = launcher ? launcher(params, plan, device, stream) : Status{kMissingArch};
+  return status.ok() && params.append.head_dim && !params.appends_in_gemv() ? launch_append(params, stream)
+                                                                            : status;
 }
 
 Status linear(const Int8Params& params, const Plan& plan, const DeviceFacts& device, Stream stream) {

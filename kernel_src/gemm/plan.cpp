@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <limits>
 
 #include "gemm/tiles.h"
@@ -43,16 +44,31 @@ Plan plan_tcgen05(const Params& p, const DeviceFacts& device) {
 }
 
 Plan plan_mma(const Params& p, const DeviceFacts& device) {
-  constexpr int kPerTile = 32;  // the weights' loads, counted in rows
+  constexpr int kPerTile = 16;  // the weights' loads, counted in rows
+  constexpr int kExposed = 4;   // K tiles, that a start and an epilogue cost a block that is alone on its SM
   Plan best;
   int64_t least = std::numeric_limits<int64_t>::max();
   for_each_mma_tiles([&](auto tiles) {
     using Tiles = decltype(tiles);
     const int64_t units = int64_t{ceil_div(p.m, Tiles::kTileM)} * n_tiles(p);
-    const int64_t cost = ceil_div(units, device.multiprocessors) * (Tiles::kTileM + kPerTile);
+    const bool is_alone = 2 * Tiles::kSharedBytes > max_shared_bytes(device) || Tiles::kTileM > kTileN;
+    const int64_t cost = ceil_div(units, device.multiprocessors) * (Tiles::kTileM + kPerTile) *
+                         (ceil_div(p.k, kTileK) + is_alone * kExposed);
     if (cost >= least || Tiles::kSharedBytes > max_shared_bytes(device)) return;
     least = cost;
     best = {Kernel::kMma, device.arch < 80, Tiles::kTileM, Tiles::kSharedBytes, Tiles::kStages};
+  });
+  return best;
+}
+
+Plan plan_split(const Params& p, const DeviceFacts& device) {
+  Plan best;
+  for_each_split_tiles([&](auto tiles) {
+    using Tiles = decltype(tiles);
+    if (best.tile_m >= p.m) return;
+    const int splits =
+        std::clamp(std::min(device.multiprocessors * 7 / 8 / n_tiles(p), ceil_div(p.k, kTileK) / 2), 1, 6);
+    best = {Kernel::kSplitK, false, Tiles::kTileM, Tiles::kSharedBytes, Tiles::kStages, false, splits};
   });
   return best;
 }
@@ -63,6 +79,8 @@ Plan plan_tiles(const P& p, const DeviceFacts& device) {
   if (!kIsScaled<P> && !p.lora && device.arch == 100 && has_aligned_outputs(p))
     return plan_tcgen05(p, device);
   if (device.arch != 90 || !has_aligned_outputs(p)) return plan_mma(p, device);
+
+  if (!kIsScaled<P> && p.m <= 256) return plan_split(p, device);
 
   Plan best;
   int64_t least = std::numeric_limits<int64_t>::max();
@@ -89,9 +107,10 @@ bool has_aligned_outputs(const Params& p) {
   return aligned;
 }
 
-Plan make_plan(const Params& p, const DeviceFacts& device) {
-  if (p.m > kMaxGemvM || p.lora || !fits_tensor_cores(p, device)) return plan_tiles(p, device);
-  return {Kernel::kGemv, device.arch < 80, round_up(p.m, 8), 0};
+Plan make_plan(const DecodeParams& p, const DeviceFacts& device) {
+  const bool is_gemv = p.m <= kMaxGemvM || p.has_8_bit_weights();
+  if (!is_gemv || !fits_tensor_cores(p, device)) return plan_tiles<Params>(p, device);
+  return {Kernel::kGemv, device.arch < 80, p.m <= 8 ? 8 : kMaxGemvM, 0};
 }
 
 Plan make_plan(const Fp8Params& p, const DeviceFacts& device) {

@@ -1,5 +1,6 @@
-// The epilogue of the kernels without TMA. They leave their tile, with the bias added, in shared memory.
-// From there it runs along rows, so global accesses are 16 bytes whatever layout the accumulators had.
+// The epilogue of the kernels that store without TMA. They leave their tile, with the bias added, in shared
+// memory. From there it runs along rows, so global accesses are 16 bytes whatever layout the accumulators
+// had.
 #pragma once
 
 #include "gemm/epilogue.cuh"
@@ -20,20 +21,34 @@ struct StagedTile {
 
   // By a block of kThreads, after a barrier. `aligned` is has_aligned_outputs(p).
   template <int kThreads>
-  __device__ __forceinline__ void finish(const Params& p, const Tile& tile, bool aligned) {
-    aligned ? finish_rows<kThreads, kLanes, 4>(p, tile) : finish_rows<kThreads, 1, 1>(p, tile);
+  __device__ __forceinline__ void finish(const Params& p, const Tile& tile, bool aligned, int rows = kTileM) {
+    rows = min(rows, p.m - tile.m_start);
+    const bool is_done = p.activation == Activation::kNone && !p.glu && !p.gate && !p.residual;
+    if (aligned && is_done) return copy_rows<kThreads>(p, tile, rows);
+    aligned ? finish_rows<kThreads, kLanes, 4>(p, tile, rows) : finish_rows<kThreads, 1, 1>(p, tile, rows);
   }
 
  private:
+  template <int kThreads>
+  __device__ __forceinline__ void copy_rows(const Params& p, const Tile& tile, int rows) {
+    constexpr int kStep = kThreads * kLanes / kTileN;
+    const Projection& output = p.projections[tile.output];
+    const int own_m = threadIdx.x * kLanes / kTileN, own_n = threadIdx.x * kLanes % kTileN;
+    rows = tile.n_start + own_n < output.n ? rows - own_m : 0;
+    T* to = static_cast<T*>(output.out) + int64_t{tile.m_start + own_m} * output.n + tile.n_start + own_n;
+#pragma unroll
+    for (int row = 0; row < kTileM; row += kStep, to += kStep * output.n)
+      ptx::store_global(to, *reinterpret_cast<const uint4*>(at(own_m + row, own_n)), row < rows);
+  }
+
   // A thread keeps to N columns, and has the loads of kBatch rows in flight.
   template <int kThreads, int N, int kBatch>
-  __device__ __forceinline__ void finish_rows(const Params& p, const Tile& tile) {
+  __device__ __forceinline__ void finish_rows(const Params& p, const Tile& tile, int rows) {
     const Projection& output = p.projections[tile.output];
     const int halving = p.glu;  // a GLU gives half the columns, to threads on twice the rows
     const int own_n = (threadIdx.x * N) & ((kTileN >> halving) - 1);
     const int n_idx = tile.n_start + own_n;
     const int step = (kThreads * N << halving) / kTileN;
-    const int rows = min(kTileM, p.m - tile.m_start);
     if (n_idx >= output.n) return;
 
 #pragma unroll 1

@@ -15,17 +15,17 @@ constexpr bool has_per_row_gate(const Params& p) {
   return p.gate && p.rows_per_gate == 1;
 }
 
-// The rows that one load or store moves. Gate and residual go as the outputs do.
+// The rows that one load or store moves. Gate and residual go as the outputs do; with zero, none by TMA.
 struct Boxes {
-  int x, weights, outputs;
+  Box x, weights, outputs;
 };
 
 template <class P>
 Status make_maps(TensorMaps* maps, const P& p, Boxes boxes) {
   Status status;
-  const auto map = [&](CUtensorMap* to, const Matrix& from, int rows, int columns, int box_rows) {
-    if (status.ok())
-      status = make_tensor_map(to, {from.data, {columns, rows, 1, 1}, {from.stride, 0, 0}}, box_rows);
+  const auto map = [&](CUtensorMap* to, const Matrix& from, int rows, int columns, Box box) {
+    if (status.ok() && box.rows > 0)
+      status = make_tensor_map(to, {from.data, {columns, rows, 1, 1}, {from.stride, 0, 0}}, box);
   };
   map(&maps->x, p.x, p.m, p.k, boxes.x);
   for (int i = 0; i < p.count; ++i) {

@@ -86,6 +86,25 @@ constexpr int wgmma_shared_bytes() {
          (kScaled ? (kConsumerWarps + 1) * 4 * Tiles::kTileM : 0);
 }
 
+// For Hopper's split-K kernel. A block has its SM to itself: clusters of smaller ones land unevenly.
+template <int kTileM_, int kBlocks_ = 1, bool kAhead = true, bool kOnce = true, int kPrefetch = 8>
+struct SplitTiles {
+  static constexpr int kTileM = kTileM_, kBlocks = kBlocks_;
+  static constexpr bool kFetchesAhead = kAhead, kReadsOnce = kOnce;
+  static constexpr int kStageBytes = 2 * kTileK * (kTileN + kTileM);
+  static constexpr int kStages = (224 << 10) / kBlocks / kStageBytes;
+  static constexpr int kPrefetchTiles = kPrefetch;  // along K, before the prior kernel has finished
+  static constexpr int kGroupTiles = 8;
+  static constexpr int kSharedBytes = (224 << 10) / kBlocks + 256;
+};
+
+constexpr int kMaxSplits = 8;
+
+template <class Body>
+constexpr void for_each_split_tiles(Body body) {
+  body(SplitTiles<32>{}), body(SplitTiles<64>{}), body(SplitTiles<128>{}), body(SplitTiles<256>{});
+}
+
 // On sm_100, a pair of blocks takes two tiles that are neighbours along N.
 struct Tcgen05Tiles {
   static constexpr int kPair = 2;
@@ -124,9 +143,10 @@ constexpr void for_each_mma_tiles(Body body) {
 // A block has 16 rows of weights, and splits K over its warps.
 struct GemvTiles {
   static constexpr int kWarps = 8;
-  static constexpr int kSteps = 4;             // of 32 columns, that a warp has in flight
-  static constexpr int kPrefetchBytes = 2048;  // of each row, before the prior kernel has finished
-  static constexpr int kBlocks = 2;            // on an SM, at least
+  static constexpr int kSteps = 4;  // of 64 bytes a row, that a warp has in flight
+  // Before the prior kernel has finished: this much in all, and at least this much of each row.
+  static constexpr int kPrefetchBytes = 12 << 20, kPrefetchRowBytes = 2048;
+  static constexpr int kBlocks = 2;  // on an SM, at least
 };
 
 struct SimtTiles {

@@ -21,6 +21,12 @@ constexpr int size_of(Dtype dtype) {
   return dtype == Dtype::kFloat32 ? 4 : 2;
 }
 
+// One for each row of a matrix, contiguous.
+struct RowScales {
+  const void* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+};
+
 // Elements in one 16-byte access.
 constexpr int vector_lanes(Dtype dtype) {
   return kVectorBytes / size_of(dtype);

@@ -13,8 +13,15 @@ struct MappedTensor {
   int64_t strides[3];  // of dimensions 1 to 3, in elements
 };
 
-// Boxes are `box_rows` rows of 64 values, swizzled for wgmma.
-inline Status make_tensor_map(CUtensorMap* map, const MappedTensor& tensor, int box_rows) {
+// Its sizes in dimensions 1 to 3. It arrives as rows of 64 values, swizzled for wgmma.
+struct Box {
+  cuuint32_t rows, planes, volumes;
+  bool fetches_ahead = false;  // a miss in L2 also brings the next box's part of its row
+
+  Box(int rows, int planes = 1, int volumes = 1) : rows(rows), planes(planes), volumes(volumes) {}
+};
+
+inline Status make_tensor_map(CUtensorMap* map, const MappedTensor& tensor, Box shape) {
   // Through the runtime, so that the extension loads where there is no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -27,12 +34,14 @@ inline Status make_tensor_map(CUtensorMap* map, const MappedTensor& tensor, int 
   for (int dim = 0; dim < 4; ++dim) sizes[dim] = tensor.sizes[dim];
   for (int dim = 0; dim < 3; ++dim)
     strides[dim] = sizes[dim + 1] == 1 ? kVectorBytes : 2 * tensor.strides[dim];
-  const cuuint32_t box[4] = {64, static_cast<cuuint32_t>(box_rows), 1, 1};
+  const cuuint32_t box[4] = {64, shape.rows, shape.planes, shape.volumes};
   const cuuint32_t steps[4] = {1, 1, 1, 1};
   const auto attempt = [&] {
-    return encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(tensor.data), sizes, strides, box,
-                  steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encode(
+        map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(tensor.data), sizes, strides, box, steps,
+        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+        shape.fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = attempt();
   if (int device = 0; result == CUDA_ERROR_INVALID_CONTEXT && cudaGetDevice(&device) == cudaSuccess) {

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <cuda_fp16.h>
+
 #include <cstdint>
+#include <type_traits>
 
 namespace ltx::ptx {
 
@@ -25,6 +28,18 @@ __device__ __forceinline__ uint32_t subnormal_fma(float a, float b, float c) {
   uint32_t bits;
   asm("fma.rn.f32 %0, %1, %2, %3;" : "=r"(bits) : "f"(a), "f"(b), "f"(c));
   return bits;
+}
+
+// a * b + c on pairs of 16-bit values, subnormals included. bf16 needs sm_80.
+template <class T>
+__device__ __forceinline__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  }
+  return result;
 }
 
 }  // namespace ltx::ptx

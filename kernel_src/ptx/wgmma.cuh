@@ -86,6 +86,8 @@ __device__ __forceinline__ void fence_operand(uint32_t (&registers)[N]) {
 #define LTX_NAMES_176 LTX_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define LTX_NAMES_192 LTX_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
 #define LTX_NAMES_208 LTX_NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define LTX_NAMES_256 LTX_NAMES_208 ", %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, " \
+  "%115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define LTX_OPERANDS_16(C) LTX_EIGHT(C, 0)
 #define LTX_OPERANDS_32(C) LTX_OPERANDS_16(C), LTX_EIGHT(C, 8)
 #define LTX_OPERANDS_48(C) LTX_OPERANDS_32(C), LTX_EIGHT(C, 16)
@@ -102,6 +104,7 @@ __device__ __forceinline__ void fence_operand(uint32_t (&registers)[N]) {
 #define LTX_OPERANDS_176(C) LTX_OPERANDS_160(C), LTX_EIGHT(C, 80)
 #define LTX_OPERANDS_192(C) LTX_OPERANDS_176(C), LTX_EIGHT(C, 88)
 #define LTX_OPERANDS_208(C) LTX_OPERANDS_192(C), LTX_EIGHT(C, 96)
+#define LTX_OPERANDS_256(C) LTX_OPERANDS_208(C), LTX_EIGHT(C, 104), LTX_EIGHT(C, 112), LTX_EIGHT(C, 120)
 
 #define LTX_ISSUE(N, C, TYPES, ACCUMULATE, SOURCES, ...)                                           \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ACCUMULATE ", 0;\n"                             \
@@ -145,9 +148,11 @@ __device__ __forceinline__ void fence_operand(uint32_t (&registers)[N]) {
               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()));                          \
   }
 
+LTX_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 LTX_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 LTX_WGMMA(72, 36, 37, 38, 39, 40, 41, 42)
 LTX_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+LTX_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
 LTX_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 LTX_WGMMA(136, 68, 69, 70, 71, 72, 73, 74)
 LTX_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
@@ -156,6 +161,7 @@ LTX_WGMMA(168, 84, 85, 86, 87, 88, 89, 90)
 LTX_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
 LTX_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 LTX_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
+LTX_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
 }  // namespace ltx::ptx

@@ -249,7 +249,7 @@ Status activation_backward(const ActivationBackwardParams& params, Stream stream
 Status rope_backward(const RopeParams& params, Stream stream);
 
 // A Dtype, or one of the formats that weights are stored in.
-enum class Format { kFloat16, kBFloat16, kFloat32, kE4M3, kE5M2 };
+enum class Format { kFloat16, kBFloat16, kFloat32, kE4M3, kE5M2, kInt8 };
 static_assert(int(Format::kBFloat16) == int(Dtype::kBFloat16) &&
               int(Format::kFloat32) == int(Dtype::kFloat32));
 
@@ -262,6 +262,7 @@ struct Piece {
   Format format = Format::kFloat16;
   float scale = 1.0f;
   const float* device_scale = nullptr;  // optional
+  RowScales row_scales;                 // optional, in place of the other two
   void* to = nullptr;
   int64_t to_stride = 0;  // in elements
   uint32_t rows = 0, columns = 0;
@@ -274,5 +275,21 @@ struct ConvertParams {
 };
 
 Status convert(const ConvertParams& params, Stream stream);
+
+constexpr int kMaxClasses = 1 << 30;  // it leaves headroom in 32-bit indices
+
+// All are contiguous. A row whose label is neither a class nor `ignore_index` gets NaN.
+struct CrossEntropyParams {
+  const void* logits = nullptr;
+  const int64_t* labels = nullptr;
+  int64_t ignore_index = 0;
+  int rows = 0, classes = 0;
+  Dtype dtype = Dtype::kFloat32;
+  float *losses = nullptr, *lse = nullptr;
+  // With it the launch is the backward pass, and reads the two above: `losses` holds their gradients.
+  void* grad_logits = nullptr;
+};
+
+Status cross_entropy(const CrossEntropyParams& params, Stream stream);
 
 }  // namespace ltx::rowwise

@@ -37,8 +37,9 @@ __device__ __forceinline__ void convert_share(const Piece& piece, const Divisor<
       const uint32_t at = first + i * kThreads * N;
       const auto [row, column] = divide(at, columns);
       if (at < elements) {
-        store(static_cast<To*>(piece.to) + row * piece.to_stride + column,
-              pack<To>(loaded[i].floats() * scale));
+        store(
+            static_cast<To*>(piece.to) + row * piece.to_stride + column,
+            pack<To>(loaded[i].floats() * (piece.row_scales.data ? scale_of(piece.row_scales, row) : scale)));
       }
     }
   }
@@ -65,6 +66,7 @@ __global__ __launch_bounds__(kThreads) void convert_pieces(const __grid_constant
     case Format::kFloat32: return convert_from(float{});
     case Format::kE4M3: return convert_from(E4M3{});
     case Format::kE5M2: return convert_from(E5M2{});
+    case Format::kInt8: return convert_from(int8_t{});
   }
 }
 

@@ -105,8 +105,9 @@ inline uint32_t __ballot_sync(unsigned mask, bool vote) {
   return bits;
 }
 
-// Templates that are parsed here but never run name these.
-bool __all_sync(unsigned mask, bool vote);
+inline bool __all_sync(unsigned mask, bool vote) {
+  return !__any_sync(mask, !vote);
+}
 
 // clang-format off
 inline float __uint_as_float(uint32_t x) { return emulator::bits_of<float>(x); }

@@ -8,7 +8,9 @@ namespace emulator {
 struct TensorMap {
   char* data;
   int64_t sizes[4], strides[3];
-  int box_rows;
+  uint32_t box_rows, box_planes, box_volumes;
+
+  int rows() const { return box_rows * box_planes * box_volumes; }
 };
 
 // The 128-byte swizzle: bits 7 to 9 of an address flip bits 4 to 6.

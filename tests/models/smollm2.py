@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from transformers import AutoModel, AutoTokenizer, LlamaConfig, LlamaModel
+from transformers import AutoModel, AutoTokenizer, LlamaConfig, LlamaForCausalLM, LlamaModel
 
 from tools import PROJECT_ROOT
 
@@ -44,3 +44,15 @@ def load_slice(device):
     for layer, weights in zip(model.layers, recording["layers"], strict=True):
         layer.load_state_dict(weights)
     return model.to(device).eval(), recording["input"].to(device)
+
+
+def language_model_of_slice(device, dtype):
+    """Token i stands for the layers' recorded input i. The head is random."""
+    body, hidden_states = load_slice(device)
+    body.config.update({"vocab_size": hidden_states.shape[1], "eos_token_id": None})
+    model = LlamaForCausalLM(body.config).to(device).eval()
+    model.model.layers = body.layers
+    model.model.embed_tokens.weight.data = hidden_states[0].float()
+    for parameter in model.parameters():  # the rotary frequencies stay fp32, as from_pretrained leaves them
+        parameter.data = parameter.data.to(dtype)
+    return model

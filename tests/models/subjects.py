@@ -103,12 +103,9 @@ class Ltx:
         ).frames
 
 
+MIXED_LAYERS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 DECODERS = {
-    "ministral": {
-        "family": "ministral",
-        "sliding_window": 5,
-        "layer_types": ["sliding_attention", "full_attention"],
-    },
+    "ministral": {"family": "ministral", **MIXED_LAYERS},
     "smollm3": {"family": "smollm3", "no_rope_layers": [0, 1]},
     "granite": {
         "family": "granite",
@@ -118,6 +115,18 @@ DECODERS = {
         "logits_scaling": 8.0,
     },
     "phi3": {"family": "phi3"},
+    "phi4": {"family": "phi3", "partial_rotary_factor": 0.75},
+    "gemma": {"family": "gemma"},
+    "gemma2": {
+        "family": "gemma2",
+        "sliding_window": 5,
+        "query_pre_attn_scalar": 24,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "gemma3": {"family": "gemma3_text", "query_pre_attn_scalar": 24, **MIXED_LAYERS},
+    "olmo2": {"family": "olmo2"},
+    "olmo3": {"family": "olmo3", **MIXED_LAYERS},
 }
 
 

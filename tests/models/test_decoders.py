@@ -1,18 +1,31 @@
-"""What sets Ministral, SmolLM3, Granite and Phi-3 apart from Llama. test_generate.py has their steps."""
+"""What sets the other decoders apart from Llama. test_generate.py has their steps."""
 
 import copy
 
 import pytest
 import torch
 from peft import LoraConfig
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from tests.accuracy import assert_model_accurate
+from tests.gpu_checks import gpu_half
 from tests.models.subjects import DECODERS, Llama, assert_matches, counted, patched_copy
-from tests.runtime.generating import STEPS, Twins, cache_name, generate
+from tests.runtime.generating import STEPS, Twins, cache_name, generate, left_padding, prompt_of
 
 SUBJECTS = {name: Llama(**config) for name, config in DECODERS.items()}
 each_subject = pytest.mark.parametrize("subject", SUBJECTS.values(), ids=SUBJECTS)
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [6.0] * 8, "rope_theta": 1e4}
+
+
+class Shapes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.shapes = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.shapes.update(each.shape for each in args if torch.is_tensor(each))
+        return function(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("name", SUBJECTS)
@@ -22,8 +35,8 @@ def test_a_prefill(k, device, name):
     stock = subject.build(device)
     result, ops = counted(lambda: subject.run(patched_copy(k, stock), device))
     assert_matches(result, subject.run(stock, device))
-    assert ops["rope_qk"] == (1 if name == "smollm3" else 2)
-    assert ops["linear_glu"] + ops["swiglu"] == 2
+    assert ops["rope_qk"] + ops["rope"] / 2 == (1 if name == "smollm3" else 2)
+    assert ops["linear_glu"] + ops["swiglu"] + ops["gelu"] == 2
     stock = subject.build(device, torch.bfloat16)
     results = [subject.run(each, device) for each in (patched_copy(k, stock), stock)]
     assert_model_accurate(*results, subject.run(stock.float(), device))
@@ -101,11 +114,91 @@ def test_phi3s_dropout(k):
     twins.assert_ordinary("resid_attn_dropout is active")
 
 
-def test_phi3s_partial_rope(k, device):
-    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
-    twins = Twins(k, device, family="phi3", rope_parameters=rope)
-    twins.check()
-    twins.assert_ordinary("RoPE turns only a part of each head")
+def test_gemma2s_attention_weights_are_there_for_whoever_asks(k):
+    stock = SUBJECTS["gemma2"].build("cpu")
+    stock.set_attn_implementation("eager")
+    with torch.no_grad():
+        outputs = [each(prompt_of("cpu"), output_attentions=True) for each in (patched_copy(k, stock), stock)]
+    assert_matches(*(each.attentions for each in outputs))
+
+
+def test_a_bidirectional_gemma3(k):
+    twins = Twins(k, "cpu", **DECODERS["gemma3"], use_bidirectional_attention=True)
+    twins.check(attention_mask=left_padding(prompt_of("cpu")))
+    twins.assert_ordinary("not causal")
+
+
+@pytest.mark.parametrize("has_image", [False, True])
+def test_gemma3_inside_its_multimodal_wrapper(k, graph_device, has_image):
+    text = SUBJECTS["gemma3"].build("cpu").config
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 8,
+        "patch_size": 4,
+    }
+    config = Gemma3Config(
+        text_config=text,
+        vision_config=vision,
+        mm_tokens_per_image=4,
+        image_token_index=255,
+        eos_token_id=None,
+    )
+    model = Gemma3ForConditionalGeneration(config).eval()
+    model.model.multi_modal_projector.mm_input_projection_weight.data.normal_()
+    twins = Twins(
+        k, graph_device, model.to(graph_device, torch.float32 if graph_device == "cpu" else gpu_half())
+    )
+    prompt, images = prompt_of(graph_device, vocabulary=255), torch.randn(2, 3, 8, 8, device=graph_device)
+    prompt[:, 6:10] = 255 if has_image else 7
+
+    def run(each):
+        inputs = (
+            {"pixel_values": images.to(model.dtype).to(each.dtype), "token_type_ids": (prompt == 255).long()}
+            if has_image
+            else {}
+        )
+        return generate(each, prompt, attention_mask=left_padding(prompt), suppress_tokens=[255], **inputs)
+
+    twins.compare(run)
+    twins.assert_fast()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{}, {"family": "mistral", "sliding_window": 5}, *DECODERS.values()],
+    ids=["llama", "mistral", *DECODERS],
+)
+@torch.no_grad()
+def test_a_padded_prompt_needs_no_dense_mask(k, where, config):
+    stock, prompt = Llama(**config).build(where, torch.bfloat16), prompt_of(where, 3, 37)
+    ours, mask = patched_copy(k, stock), left_padding(prompt)
+    with Shapes() as seen:
+        result, ops = counted(lambda: ours(prompt, attention_mask=mask).logits[mask.bool()])
+    assert ops["attention"] + ops["attention_softcap"] == 2
+    assert any(shape[-2:] == (37, 37) for shape in seen.shapes) == (
+        stock.config._attn_implementation == "eager"
+    )
+    assert_model_accurate(
+        result,
+        *(
+            each(prompt, attention_mask=mask).logits[mask.bool()]
+            for each in (stock, copy.deepcopy(stock).float())
+        ),
+    )
+
+
+@each_subject
+@torch.no_grad()
+def test_hidden_states_of_a_padded_prompt_as_a_text_encoder_gives_them(k, subject):
+    stock, prompt = subject.build("cpu"), prompt_of("cpu")
+    ours, inputs = (
+        patched_copy(k, stock),
+        {"attention_mask": left_padding(prompt), "output_hidden_states": True},
+    )
+    assert_matches(*(each.model(prompt, **inputs).hidden_states for each in (ours, stock)))
 
 
 @pytest.mark.parametrize(("limit", "fast_steps"), [(14, 3), (11, 0), (10, STEPS), (19, STEPS)])

@@ -118,6 +118,9 @@ def test_a_change_and_then_unpatch(k, subject, change, patch_first):
 
 
 def shrink(module, inputs, output):
+    if isinstance(output, dict):
+        output[next(iter(output))] = output[0] * 0.5
+        return output
     return output * 0.5 if torch.is_tensor(output) else (output[0] * 0.5, *output[1:])
 
 
@@ -237,8 +240,7 @@ def test_fp8_runs_the_blocks_products(k, subject):
     assert (result - expected).norm() < 0.05 * expected.norm()
 
 
-@pytest.mark.parametrize("subject", [FALCON, GEMMA], ids=repr)
-def test_fp8_is_not_claimed_where_the_products_are_pytorchs(k, subject):
+def test_fp8_is_not_claimed_where_the_gemms_are_pytorchs(k):
     with pytest.warns(UserWarning, match="FP8 is skipped"):
-        report = k.patch(subject.build("cpu", torch.bfloat16), fp8=True)
+        report = k.patch(FALCON.build("cpu", torch.bfloat16), fp8=True)
     assert "run in FP8" not in report.note

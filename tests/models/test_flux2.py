@@ -131,3 +131,13 @@ def test_the_kv_cache_passes_between_stock_and_patched(k, patch_first):
 def test_a_modulation_per_token_in_bf16(k, where):
     counts = counts_in_bf16(k, FLUX2, where, use_kv_processors, kv_cache_mode="extract", num_ref_tokens=12)
     assert counts.kernels["attention"] == 2 * (DOUBLE + SINGLE)
+
+
+@pytest.mark.parametrize("axes", [(16, 16, 16, 16), (8, 24, 16, 16)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16])
+def test_the_rotary_tables_are_stocks_bit_for_bit(k, device, axes, dtype):
+    stock = FLUX2.build(device)
+    stock.pos_embed.axes_dim = axes
+    ours, ids = patched_copy(k, stock).pos_embed, torch.randint(512, (300, 4), device=device).to(dtype)
+    assert k.patching.marks.mark_of(ours) is not None
+    assert all(map(torch.equal, ours(ids), stock.pos_embed(ids)))

@@ -93,11 +93,7 @@ def test_prefill_and_decode_take_our_attention(k, device, family, head_dim, cach
     result, ops = counted(lambda: logits(ours))
     assert_model_accurate(result, logits(stock), logits(stock.float()))
     if device == "cpu" or is_hopper():
-        # A prefill that gets a mask is PyTorch's.
-        assert (
-            ops["attention"]
-            in {"dynamic": [12], "padded": [10], "static": [12] if family == "llama" else [10, 12]}[cache]
-        )
+        assert ops["attention"] in ([10, 12] if (cache, family) == ("static", "mistral") else [12])
 
 
 @each_subject

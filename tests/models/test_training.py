@@ -13,7 +13,7 @@ from tests.models.workflows import add_lora, assert_gradients_match, each_subjec
 
 STEPS = 32
 LLAMA, LTX = Llama(), Ltx()
-LLAMA_OPS = {"norm_backward": 5, "rope_qk_backward": 2, "swiglu_backward": 2}
+LLAMA_OPS = {"norm_backward": 5, "rope_qk_backward": 2, "swiglu_backward": 2, "cross_entropy_backward": 1}
 # Under a LoRA nothing before the first block's projections has a gradient, so its first norm is missing.
 LTX_OPS = {
     "adaln_backward": 4,

@@ -14,7 +14,7 @@ from tests.ops.probes import Calls
 LAYERS = 2
 # Of a block. The plain GEMMs are both attentions' outputs, the queries for the text, and the MLP.
 BLOCK = {"linear_qkv": 1, "wide_norm_rope": 2, "linear_kv": 1, "rmsnorm": 2, "attention": 2, "linear": 5}
-EMBEDDINGS = {"product": 6, "activation": 3}  # and the final projection
+EMBEDDINGS = {"product": 7, "activation": 3}  # with the patches' and the final projection
 
 
 @pytest.fixture(autouse=True)
@@ -172,3 +172,12 @@ def test_self_attention_holds_q_k_v_and_one_more(k):
     with PeakMemory() as memory:
         block(x, text, temb, rope)
     assert memory.peak < 4.5 * x.nbytes
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"stride": 1}, {"padding": 1}, {"groups": 2}, {"dilation": 2}, {"bias": False}], ids=str
+)
+def test_patches_are_embedded_as_their_convolution_does(k, device, options):
+    conv = torch.nn.Conv3d(4, 16, (1, 2, 3), **{"stride": (1, 2, 3), **options}, device=device)
+    video = torch.randn(2, 4, 3, 7, 10, device=device)
+    assert_matches(k.fused.patch_embedding.embed_patches(conv, video), conv(video).flatten(2).mT)

@@ -1,4 +1,4 @@
-"""The two fused ops of a decoding step, against fp64 oracles."""
+"""The fused ops of a decoding step, against fp64 oracles."""
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ ACTIVATIONS = (
     functional.silu,
 )
 SILU = 3
+STORED = (None, torch.int8, torch.float8_e4m3fn)
 each_dtype = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 
 
@@ -25,41 +26,102 @@ def drawing(dtype, device):
     return draw
 
 
-def normed_input(draw, rows, depth):
-    return {"x": draw(*rows, depth, scale=3), "norm_weight": draw(depth, scale=0.3, mean=1), "eps": EPS}
-
-
-def layer(draw, name, features, depth, biased):
-    weight = draw(features, depth, scale=depth**-0.5)
-    return {f"{name}_weight": weight, f"{name}_bias": draw(features) if biased else None}
-
-
-def glu_arguments(dtype, device, rows=(3,), features=136, depth=72, biased=True, activation=SILU):
-    draw = drawing(dtype, device)
+def normed_input(draw, rows, depth, unit_offset):
+    """With None for `unit_offset` there is no norm."""
+    weight = None if unit_offset is None else draw(depth, scale=0.3, mean=1 - unit_offset)
     return {
-        **normed_input(draw, rows, depth),
-        **layer(draw, "gate", features, depth, biased),
-        **layer(draw, "up", features, depth, biased),
-        "activation": activation,
+        "x": draw(*rows, depth, scale=3),
+        "norm_weight": weight,
+        "eps": EPS,
+        "unit_offset": bool(unit_offset),
     }
 
 
-def qkv_arguments(dtype, device, batch=3, heads=4, kv_heads=2, size=16, depth=72, biased=True, normed=True):
-    draw = drawing(dtype, device)
-    angles = 7 * torch.rand(batch, size, device=device)  # the halves differ, so that a mix-up shows
+def layer(draw, name, features, depth, biased, stored):
+    weight, scales = draw(features, depth, scale=depth**-0.5), None
+    if stored is not None:  # every code but NaN's
+        codes = torch.randint(-128, 128, weight.shape, dtype=torch.int8, device=weight.device)
+        scales = draw(features, scale=0.2, mean=1).float() / 80 * depth**-0.5
+        scales = scales.to(weight.dtype) if stored == torch.int8 and depth < 100 else scales
+        weight = (codes if stored == torch.int8 else codes.masked_fill(codes & 127 == 127, 0)).view(stored)
     return {
-        **normed_input(draw, (batch,), depth),
-        **layer(draw, "q", heads * size, depth, biased),
-        **layer(draw, "k", kv_heads * size, depth, biased),
-        **layer(draw, "v", kv_heads * size, depth, biased),
-        "q_norm_weight": draw(size, scale=0.3, mean=1) if normed else None,
-        "k_norm_weight": draw(size, scale=0.3, mean=1) if normed else None,
+        f"{name}weight": weight,
+        f"{name}scales": scales,
+        f"{name}bias": draw(features) if biased else None,
+    }
+
+
+def adapters(draw, rows, widths, rank):
+    lora = (
+        (draw(*rows, len(widths) * rank), draw(sum(widths), rank, scale=rank**-0.5)) if rank else (None, None)
+    )
+    return dict(zip(("lora_x", "lora_weight"), lora, strict=True))
+
+
+def linear_arguments(
+    dtype, device, rows=(3,), features=136, depth=72, *, unit_offset=False, stored=None, rank=0
+):
+    draw = drawing(dtype, device)
+    return {
+        **normed_input(draw, rows, depth, unit_offset),
+        **layer(draw, "", features, depth, True, stored),
+        "gate": draw(1, features),
+        "gate_table": draw(features),
+        "residual": draw(*rows, features),
+        **adapters(draw, rows, [features], rank),
+    }
+
+
+def glu_arguments(
+    dtype,
+    device,
+    rows=(3,),
+    features=136,
+    depth=72,
+    biased=True,
+    activation=SILU,
+    *,
+    unit_offset=False,
+    stored=None,
+    rank=0,
+):
+    draw = drawing(dtype, device)
+    return {
+        **normed_input(draw, rows, depth, unit_offset),
+        **layer(draw, "gate_", features, depth, biased, stored),
+        **layer(draw, "up_", features, depth, biased, stored),
+        "activation": activation,
+        **adapters(draw, rows, [features] * 2, rank),
+    }
+
+
+def qkv_arguments(
+    dtype, device, batch=3, heads=4, kv_heads=2, size=16, depth=72, biased=True, normed=True, *,
+    unit_offset=False, stored=None, rank=0, turning=None,
+):  # fmt: skip
+    """`normed` may be "wide", for norms that span the heads."""
+    draw, widths = drawing(dtype, device), [heads * size, kv_heads * size, kv_heads * size]
+    angles = 7 * torch.rand(
+        batch, turning or size, device=device
+    )  # the halves differ, so that a mix-up shows
+    norms = [
+        draw(width if normed == "wide" else size, scale=0.3, mean=1) if normed else None for width in widths
+    ]
+    return {
+        **normed_input(draw, (batch,), depth, unit_offset),
+        **layer(draw, "q_", widths[0], depth, biased, stored),
+        **layer(draw, "k_", widths[1], depth, biased, stored),
+        **layer(draw, "v_", widths[2], depth, biased, stored),
+        "q_norm_weight": norms[0],
+        "k_norm_weight": norms[1],
         "head_eps": HEAD_EPS,
-        "cos": angles.cos().to(dtype),
-        "sin": angles.sin().to(dtype),
+        "head_unit_offset": bool(unit_offset),
+        "cos": angles.cos(),
+        "sin": angles.sin(),
         "keys": draw(batch, kv_heads, CAPACITY, size).transpose(1, 2),
         "values": draw(batch, kv_heads, CAPACITY, size).transpose(1, 2),
         "kv_lengths": (11 * torch.arange(batch, device=device) % CAPACITY + 1).int(),
+        **adapters(draw, (batch,), widths, rank),
     }
 
 
@@ -70,29 +132,63 @@ def in_fp64(arguments):
     }
 
 
-def norm(x, weight, eps):
+def norm(x, weight, eps, unit_offset):
+    if weight is None:
+        return x
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return weight * (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()).to(x.dtype)
+    wide = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (wide * (1 + weight.to(wide.dtype))).to(x.dtype) if unit_offset else weight * wide.to(x.dtype)
 
 
 def products(a, *names):
-    x = norm(a["x"], a["norm_weight"], a["eps"])
-    return [functional.linear(x, a[f"{name}_weight"], a[f"{name}_bias"]) for name in names]
+    x, outputs, first = norm(a["x"], a["norm_weight"], a["eps"], a["unit_offset"]), [], 0
+    for index, name in enumerate(names):
+        weight, scales = a[f"{name}weight"], a[f"{name}scales"]
+        weight = weight if scales is None else (weight.double() * scales.double()[:, None]).to(x.dtype)
+        outputs.append(functional.linear(x, weight, a[f"{name}bias"]))
+        if a["lora_x"] is not None:
+            outputs[-1] += (
+                a["lora_x"].chunk(len(names), dim=-1)[index] @ a["lora_weight"][first : first + len(weight)].T
+            )
+        first += len(weight)
+    return outputs
+
+
+def plain_linear(a):
+    return a["residual"] + (a["gate"] + a["gate_table"]) * products(a, "")[0]
 
 
 def plain_glu(a):
-    gate, up = products(a, "gate", "up")
+    gate, up = products(a, "gate_", "up_")
     return ACTIVATIONS[a["activation"]](gate) * up
 
 
 def plain_qkv(a):
-    def rotated(heads, weight):
-        heads = heads if weight is None else norm(heads, weight, a["head_eps"])
-        low, high = heads.chunk(2, dim=-1)
-        return heads * a["cos"][:, None] + torch.cat([-high, low], dim=-1) * a["sin"][:, None]
+    size, turning = a["keys"].shape[3], a["cos"].shape[1]
 
-    q, key, value = (each.unflatten(1, (-1, a["keys"].shape[3])) for each in products(a, *"qkv"))
-    return rotated(q, a["q_norm_weight"])[:, None], rotated(key, a["k_norm_weight"]), value
+    def rotated(rows, weight):
+        width = size if weight is None else len(weight)
+        heads = norm(rows.view(len(rows), -1, width), weight, a["head_eps"], a["head_unit_offset"])
+        low, high, rest = heads.view(len(rows), -1, size).split(
+            [turning // 2, turning // 2, size - turning], dim=-1
+        )
+        cos, sin = (a[name][:, None].to(rows.dtype) for name in ("cos", "sin"))
+        return torch.cat(
+            [torch.cat([low, high], dim=-1) * cos + torch.cat([-high, low], dim=-1) * sin, rest], dim=-1
+        )
+
+    q, key, value = products(a, "q_", "k_", "v_")
+    return (
+        rotated(q, a["q_norm_weight"])[:, None],
+        rotated(key, a["k_norm_weight"]),
+        value.unflatten(1, (-1, size)),
+    )
+
+
+def check_linear(k, a):
+    plain = plain_linear(a)
+    poison_next_outputs([plain])
+    assert_accurate(k.ops.decode.norm_linear(*a.values()), plain, plain_linear(in_fp64(a)), a["x"].shape[-1])
 
 
 def check_glu(k, a):
@@ -166,6 +262,39 @@ def test_qkv(k, device, dtype, biased, normed, sizes):
     check_qkv(k, qkv_arguments(dtype, device, *sizes, biased, normed))
 
 
+def check_all(k, dtype, device, batch, depth, **options):
+    check_linear(k, linear_arguments(dtype, device, (batch,), 136, depth, **options))
+    check_glu(k, glu_arguments(dtype, device, (batch,), 72, depth, **options))
+    for normed in (False, True):
+        check_qkv(k, qkv_arguments(dtype, device, batch, depth=depth, normed=normed, **options))
+
+
+@each_dtype
+@pytest.mark.parametrize("stored", STORED, ids=str)
+@pytest.mark.parametrize(
+    ("batch", "depth", "unit_offset", "rank"),
+    [
+        (1, 80, True, 0),
+        (5, 4112, False, 16),
+        (16, 2064, True, 264),
+        (8, 576, None, 0),
+        (17, 80, None, 8),
+        (40, 2064, None, 72),
+        (256, 576, None, 0),
+    ],
+)
+def test_adapters_stored_weights_and_large_batches(k, device, dtype, stored, batch, depth, unit_offset, rank):
+    require_tensor_cores(device, dtype)
+    check_all(k, dtype, device, batch, depth, unit_offset=unit_offset, stored=stored, rank=rank)
+
+
+@pytest.mark.parametrize(("normed", "turning"), [("wide", None), (False, 96), (True, 2), ("wide", 64)])
+@pytest.mark.parametrize("batch", [3, 20])
+def test_norms_that_span_the_heads_and_partial_rope(k, device, normed, turning, batch):
+    options = {"normed": normed, "turning": turning, "unit_offset": None}
+    check_qkv(k, qkv_arguments(torch.float16, device, batch, 9, 3, 128, **options))
+
+
 def test_the_reference_takes_fp32(k):
     check_glu(k, glu_arguments(torch.float32, "cpu"))
     check_qkv(k, qkv_arguments(torch.float32, "cpu"))
@@ -219,13 +348,13 @@ def test_squares_past_the_range_of_fp16(k, device):
         check(k, a)
 
 
-OPS = {"norm_linear_glu": glu_arguments, "norm_qkv_append": qkv_arguments}
+OPS = {"norm_linear": linear_arguments, "norm_linear_glu": glu_arguments, "norm_qkv_append": qkv_arguments}
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_opcheck(k, device, name):
     arguments = tuple(OPS[name](torch.float16, device).values())
-    torch.library.opcheck(getattr(k._ops.ops, name).default, arguments)
+    torch.library.opcheck(getattr(k._ops.ops, name).default, (*arguments, 0))
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -256,6 +385,7 @@ def narrower(tensor):
         ("norm_linear_glu", "gate_bias", shorter),
         ("norm_linear_glu", "up_weight", shorter),
         ("norm_linear_glu", "up_bias", other_dtype),
+        ("norm_linear_glu", "up_weight", lambda weight: weight.to(torch.int8)),
         ("norm_linear_glu", "activation", lambda _: 4),
         ("norm_qkv_append", "q_weight", other_dtype),
         ("norm_qkv_append", "k_weight", narrower),

@@ -4,13 +4,30 @@ import pytest
 import torch
 
 from tests.gpu_checks import assert_repeats, assert_replays, assert_sanitizer_clean
-from tests.ops.test_decode_ops import CAPACITY, OPS, check_glu, check_qkv, glu_arguments, qkv_arguments
+from tests.ops.test_decode_ops import (
+    CAPACITY,
+    OPS,
+    STORED,
+    check_glu,
+    check_qkv,
+    glu_arguments,
+    qkv_arguments,
+)
 from tools.local import load_kernels
 
 pytestmark = pytest.mark.gpu
 
 
 def cases(batch):
+    for stored in STORED:
+        options = {"stored": stored, "rank": 24, "unit_offset": True if batch <= 16 else None}
+        yield "norm_linear_glu", glu_arguments(torch.float16, "cuda", (batch,), 136, 592, **options)
+        yield (
+            "norm_qkv_append",
+            qkv_arguments(torch.float16, "cuda", batch, depth=592, normed="wide", turning=8, **options),
+        )
+    if batch > 16:
+        return
     yield "norm_linear_glu", glu_arguments(torch.float16, "cuda", (batch,), 136, 584)
     for size, normed in ((80, False), (128, True)):
         yield "norm_qkv_append", qkv_arguments(torch.float16, "cuda", batch, 4, 2, size, 584, normed=normed)
@@ -31,7 +48,7 @@ def on_tensors(k, name, arguments):
     return call
 
 
-@pytest.mark.parametrize("batch", [1, 9])
+@pytest.mark.parametrize("batch", [1, 9, 40])
 def test_graph_replay_and_repeats(k, batch):
     for (name, arguments), (_, new_arguments) in zip(cases(batch), cases(batch), strict=True):
         if "kv_lengths" in new_arguments:
@@ -66,7 +83,7 @@ def test_sanitizer(tool):
 
 if __name__ == "__main__":
     kernels = load_kernels()
-    for rows in (1, 9):
+    for rows in (1, 9, 40):
         for op_name, op_arguments in cases(rows):
             if rows > 1 and "kv_lengths" in op_arguments:
                 op_arguments["kv_lengths"][0], op_arguments["kv_lengths"][-1] = 0, CAPACITY + 1

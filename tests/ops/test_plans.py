@@ -6,7 +6,7 @@ import pytest
 
 from tests.ops.linear_forms import COOPERATIVE_M
 
-SIMT, MMA, WGMMA, DECODE, TCGEN05 = range(5)
+SIMT, MMA, WGMMA, DECODE, TCGEN05, SPLIT_K = range(6)
 GEMV = DECODE
 OWN_KERNELS = {90: WGMMA, 100: TCGEN05}
 FP16, BF16, FP32 = range(3)
@@ -94,7 +94,7 @@ def gemm_plan(k, arch, m, n=2048, inner=2048, dtype=FP16):
 def test_gemm_kernels_by_arch_fit_the_shared_memory(k, arch):
     for m in range(17, 9000, 97):
         kernel, shared_bytes, _ = gemm_plan(k, arch, m)
-        assert kernel == OWN_KERNELS.get(arch, MMA)
+        assert kernel == OWN_KERNELS.get(arch, MMA) or (kernel, arch, m <= 1024) == (SPLIT_K, 90, True)
         assert 0 < shared_bytes <= GPUS[arch][0] * 1024
     assert gemm_plan(k, arch, 1)[0] == gemm_plan(k, arch, 16, n=203)[0] == GEMV
     assert gemm_plan(k, arch, 512, n=203)[0] == MMA
@@ -105,7 +105,7 @@ def test_gemm_kernels_by_arch_fit_the_shared_memory(k, arch):
 
 def test_the_gemv_takes_m_up_to_its_limit(k):
     largest = k._ops.ops.limit("gemm.max_gemv_m")
-    assert [gemm_plan(k, 90, m)[0] for m in (largest, largest + 1)] == [GEMV, WGMMA]
+    assert [gemm_plan(k, 90, m)[0] for m in (largest, largest + 1)] == [GEMV, SPLIT_K]
 
 
 def test_hopper_gemm_tiles_fill_the_last_wave(k):

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from transformers import Olmo2Config, Olmo2Model
+from transformers import GptOssConfig, GptOssModel
 from transformers.models.llama import modeling_llama
 
 from tests.models.subjects import Llama, assert_matches, counted, mark_of
@@ -22,7 +22,7 @@ def test_the_report_says_what_runs(k, device):
     headline, totals, note, _, *rows = str(report).splitlines()
     assert (headline, totals) == (
         "ltx-kernels: LlamaForCausalLM is patched.",
-        "11 modules patched, 0 skipped.",
+        "12 modules patched, 0 skipped.",
     )
     assert ("CUDA kernels run on" if device == "cuda" else "reference runs, with no speed-up") in note
     assert ["LlamaRMSNorm", "5", "patched"] in [row.split()[:3] for row in rows]
@@ -37,22 +37,24 @@ def test_patching_twice_and_another_model(k):
     k.unpatch(model)
 
 
-def test_olmo2_only_looks_alike(k):
+def test_gpt_oss_only_looks_alike(k):
     sizes = {
         "hidden_size": 32,
         "intermediate_size": 32,
         "num_hidden_layers": 1,
         "vocab_size": 8,
         "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "num_local_experts": 4,
         "eos_token_id": None,
     }
-    olmo = Olmo2Model(Olmo2Config(**sizes))
-    with pytest.warns(UserWarning, match="nothing to patch in Olmo2Model"):
-        report = k.patch(olmo)
-    assert {entry.kind for entry in report.skipped} == {"Olmo2RMSNorm"}
+    model = GptOssModel(GptOssConfig(**sizes))
+    with pytest.warns(UserWarning, match="nothing to patch in GptOssModel"):
+        report = k.patch(model)
+    assert {entry.kind for entry in report.skipped} == {"GptOssRMSNorm"}
     with pytest.raises(ValueError, match=r"^target: nothing to patch"):
-        k.patch(olmo, strict=True)
-    assert not overridden(olmo)
+        k.patch(model, strict=True)
+    assert not overridden(model)
 
 
 def test_a_subclass_with_its_own_forward_is_left_alone(k):

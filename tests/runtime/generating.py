@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -70,6 +71,19 @@ class Twins:
         self.report = k.patch(self.ours, strict=True)
         (self.latest,) = self.report.generation
         self.models = (self.ours, self.stock, self.exact)
+
+    def quantize(self, config, wanted=lambda name: "layers" in name):
+        """By torchao. The fp32 twin gets the values that this gives."""
+        torchao = pytest.importorskip("torchao.quantization")
+        for model in (self.ours, self.stock):
+            torchao.quantize_(
+                model,
+                getattr(torchao, config)(set_inductor_config=False),
+                lambda layer, name: type(layer) is torch.nn.Linear and "lora" not in name and wanted(name),
+            )
+        for exact, stored in zip(self.exact.parameters(), self.stock.parameters(), strict=True):
+            if type(stored) is not torch.nn.Parameter:
+                exact.data = stored.dequantize(torch.float32)
 
     def compare(self, run):
         """`run(model)` returns what `generate` does. This returns our output and the stock one."""

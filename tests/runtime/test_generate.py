@@ -5,10 +5,11 @@ import inspect
 
 import pytest
 import torch
-from transformers import DynamicCache, GenerationConfig, LlamaForCausalLM
+from peft import LoraConfig
+from transformers import DynamicCache, GenerationConfig
 
 from tests.gpu_checks import gpu_half, require_tensor_cores
-from tests.models.smollm2 import load_slice
+from tests.models.smollm2 import language_model_of_slice
 from tests.models.subjects import DECODERS, counted
 from tests.runtime.generating import STEPS, Twins, cache_name, generate, kept_step, left_padding, prompt_of
 from tools.random_models import causal_lm
@@ -54,7 +55,7 @@ def test_the_cache_grows_with_the_text(k, graph_device, small_buffers, config, p
     assert capacity == (32 if config.get("family") == "mistral" else 80)  # a window bounds it
 
 
-@pytest.mark.parametrize("batch", [1, 9, 16])
+@pytest.mark.parametrize("batch", [1, 9, 16, 17, 256])
 def test_batches(k, graph_device, batch):
     twins, prompt = Twins(k, graph_device), prompt_of(graph_device, batch)
     twins.check(prompt, attention_mask=left_padding(prompt))
@@ -65,7 +66,7 @@ def test_a_layer_is_five_launches(k, device):
     twins = Twins(k, device)
     prefill = counted(lambda: generate(twins.ours, max_new_tokens=1))[1]
     steps = counted(lambda: generate(twins.ours, max_new_tokens=4))[1] - prefill
-    assert steps == {"norm_qkv_append": 6, "attention": 6, "norm_linear_glu": 6, "linear": 15, "rmsnorm": 3}
+    assert steps == {"norm_qkv_append": 6, "attention": 6, "norm_linear_glu": 6, "norm_linear": 15}
 
 
 @pytest.mark.parametrize("kind", ROPES)
@@ -229,29 +230,36 @@ def test_a_step_that_was_started_for_nothing_leaves_no_trace(k, graph_device, mo
     assert len(replays) == twins.latest.replayed_steps == STEPS
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_real_smollm2_layers(k, device, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "form"),
+    [
+        (torch.float16, "plain"),
+        *((torch.bfloat16, each) for each in ("plain", "lora", "batch of 40", "int8")),
+    ],
+    ids=str,
+)
+def test_real_smollm2_layers(k, device, dtype, form):
     """Token i stands for the layers' recorded input i, and the model is made to write them in order."""
     require_tensor_cores(device, dtype)
-    body, hidden_states = load_slice(device)
-    body.config.update({"vocab_size": hidden_states.shape[1], "eos_token_id": None})
-    model = LlamaForCausalLM(body.config).to(device).eval()
-    model.model.layers = body.layers
-    model.model.embed_tokens.weight.data = hidden_states[0].float()
-    for parameter in model.parameters():  # the rotary frequencies stay fp32, as from_pretrained leaves them
-        parameter.data = parameter.data.to(dtype)
+    model, batch = language_model_of_slice(device, dtype), 40 if form == "batch of 40" else 1
+    if form == "lora":
+        model.add_adapter(LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False))
 
     def in_order(input_ids, scores):
-        return scores.index_fill(1, input_ids[0, -1:] + 1, 1e4)
+        return scores.scatter(1, (input_ids[:, -1:] + 1) % scores.shape[1], 1e4)
 
-    twins = Twins(k, device, model)
-    twins.check(torch.arange(4, device=device)[None], [in_order], max_new_tokens=41)
-    twins.assert_fast(40)
+    twins, steps = Twins(k, device, model.eval()), 40 if batch == 1 else 8
+    if form == "int8":
+        twins.quantize("Int8WeightOnlyConfig")
+    prompt = torch.arange(4, device=device) + torch.arange(batch, device=device)[:, None]
+    twins.check(prompt % model.config.vocab_size, [in_order], max_new_tokens=steps + 1)
+    twins.assert_fast(steps)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("size", "family", "batch"), [("8b", "llama", 1), ("8b", "qwen3", 8), ("1b", "qwen2", 16)]
+    ("size", "family", "batch"),
+    [("8b", "llama", 1), ("8b", "qwen3", 8), ("1b", "qwen2", 16), ("1b", "llama", 40)],
 )
 def test_true_widths(k, size, family, batch):
     model = causal_lm(size, "cuda", gpu_half(), family, num_hidden_layers=2, vocab_size=1000)

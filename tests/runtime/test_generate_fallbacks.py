@@ -26,7 +26,7 @@ CALLS = {
     "use_cache is off": {"use_cache": False},
     "is_causal is set": {"is_causal": True},
     "custom_generate is set": {"custom_generate": generation_utils.GenerationMixin._sample},
-    "the batch is 17": {"do_sample": True, "num_return_sequences": 17},
+    "the batch is 257": {"do_sample": True, "num_return_sequences": 257},
 }
 
 
@@ -135,17 +135,17 @@ def test_sizes(k, device, reason, config):
     twins.assert_ordinary(reason)
 
 
-def test_an_adapter_is_ordinary_until_it_is_merged(k, graph_device):
+def test_an_unknown_adapter_is_ordinary_until_it_is_merged(k, graph_device):
     twins, adapted = Twins(k, graph_device), {}
     twins.check()
     for model in twins.models:
         torch.manual_seed(0)
-        config = LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], init_lora_weights=False)
+        config = LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], use_dora=True)
         adapted[model] = get_peft_model(model, config)
     twins.compare(lambda model: generate(adapted[model]))
     assert twins.latest.fused_steps == 0
     twins.check()
-    twins.assert_ordinary("v_proj is adapted")
+    twins.assert_ordinary("v_proj")
     for each in adapted.values():
         each.merge_and_unload()
     twins.check()

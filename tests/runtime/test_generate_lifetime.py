@@ -208,15 +208,15 @@ def test_an_interrupted_patch_leaves_generate_alone(k, monkeypatch):
 
 
 def fail_once(k, monkeypatch, error):
-    step, launches = k.fused.decoder, iter(range(1000))
-    attention = step.attention_op
+    step, launches = k.ops.decode, iter(range(1000))
+    glu = step.norm_linear_glu
 
     def failing(*arguments):
         if next(launches) == 1:
             raise error
-        return attention(*arguments)
+        return glu(*arguments)
 
-    monkeypatch.setattr(step, "attention_op", failing)
+    monkeypatch.setattr(step, "norm_linear_glu", failing)
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
@@ -354,3 +354,21 @@ def test_a_thousand_calls_do_not_grow_memory(k, device, small_buffers):
 
     early, late = calls(2), calls(18)
     assert all(after <= before for before, after in zip(early, late, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "is_watched"),
+    [
+        ({}, False),
+        ({"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.1, "min_new_tokens": 2}, False),
+        ({"prefix_allowed_tokens_fn": lambda *_: [3]}, True),
+        ({"logits_processor": [lambda _, scores: scores]}, True),
+        ({"stopping_criteria": [lambda ids, *_: ids[:, 0] < 0]}, True),
+    ],
+    ids=["greedy", "sampling", "callback", "processor", "criterion"],
+)
+def test_the_model_is_watched_while_users_code_runs_between_steps(k, monkeypatch, options, is_watched):
+    twins, looks = Twins(k, "cpu"), []
+    monkeypatch.setattr(k.runtime.graph_guard.GraphGuard, "sees_change", lambda _: looks.append(1))
+    twins.ours.generate(torch.ones(1, 4, dtype=torch.int64), max_new_tokens=4, **options)
+    assert (twins.latest.fused_steps, len(looks)) == (3, 3 * is_watched)

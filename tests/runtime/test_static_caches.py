@@ -57,7 +57,7 @@ def test_the_cache_that_comes_back_is_static_and_can_be_continued(k, graph_devic
 
 @pytest.mark.parametrize(
     ("reason", "config", "batch"),
-    [("a static sliding cache is returned", SLIDING, 2), ("the batch is 17", {}, 17)],
+    [("a static sliding cache is returned", SLIDING, 2), ("the batch is 257", {}, 257)],
 )
 def test_the_ordinary_path_gets_the_static_cache(k, device, reason, config, batch):
     twins = Twins(k, device, **config)

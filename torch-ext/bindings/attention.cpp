@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "attention/int8/api.h"
+#include "attention/neighborhood/api.h"
 #include "bindings/library.h"
 #include "bindings/quantize.h"
 
@@ -83,6 +84,11 @@ class Call {
     }
   }
 
+  void cap_scores(double softcap, double scale) {
+    require(softcap > 0 && scale > 0, "softcap", "and scale must be positive");
+    p_.softcap = softcap / scale;
+  }
+
   // `sizes` are q's, or have its last two joined.
   Tensor run(const Sizes& sizes, float* lse, int64_t arch) {
     Tensor out = allocate(q_, sizes);
@@ -105,6 +111,31 @@ class Call {
     require(key_tiles <= INT32_MAX, "k", "has too many heads over all samples and tokens");
     Tensor out = allocate(q_, sizes);
     launch(out, attention::make_int8_plan(p_, facts), facts);
+    return out;
+  }
+
+  // Of contiguous tensors.
+  Tensor run_in_boxes(const Sizes& grid, const Sizes& box, int64_t arch) {
+    require(q_.size(3) == attention::kNeighborhoodHeadDim, "q", "must have a head_dim of ",
+            attention::kNeighborhoodHeadDim);
+    const auto fits = [&](int axis) {
+      return box[axis] > 0 && box[axis] <= grid[axis] && grid[axis] <= q_.size(1);
+    };
+    require(grid.size() == 3 && box.size() == 3 && fits(0) && fits(1) && fits(2) &&
+                box[2] <= attention::kMaxBoxWidth,
+            "box", "must be three sizes within the grid's, the last at most ", attention::kMaxBoxWidth);
+    require(q_.size(1) % grid[2] == 0 && grid[0] * grid[1] == q_.size(1) / grid[2], "grid",
+            "must have the tokens of q");
+    Tensor out = allocate(q_, sizes_of(q_));
+    if (q_.numel() == 0) return out;
+    require(p_.seqlen_k == p_.seqlen_q && p_.kv_heads == p_.heads, "k", "must have the shape of q");
+    require(p_.scale.usual > 0.0f, "scale", "must be positive");
+    const auto point = [](const Sizes& sizes) {
+      return attention::Point{int(sizes[0]), int(sizes[1]), int(sizes[2])};
+    };
+    p_.out = out.mutable_data_ptr();
+    const attention::NeighborhoodParams params{p_, point(grid), point(box)};
+    check("neighborhood_attention", attention::forward(params, device_.facts(arch), device_.stream()));
     return out;
   }
 
@@ -148,9 +179,28 @@ TensorPair attention(const Tensor& q, const Tensor& k, const Tensor& v, const Op
   return {call.run(sizes_of(q), return_lse ? floats_of(lse) : nullptr, arch), lse};
 }
 
+Tensor attention_softcap(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
+                         const OptionalTensor& kv_lengths, double scale, bool causal, int64_t window,
+                         double softcap, int64_t arch) {
+  Call call(q, k, v, mask, kv_lengths, scale, causal, window);
+  call.cap_scores(softcap, scale);
+  return call.run(sizes_of(q), nullptr, arch);
+}
+
 Tensor attention_int8(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
                       const OptionalTensor& kv_lengths, double scale, bool causal, int64_t arch) {
   return Call(q, k, v, mask, kv_lengths, scale, causal, 0).run_in_int8(arch);
+}
+
+Tensor neighborhood_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Sizes& grid,
+                              const Sizes& box, double scale, int64_t arch) {
+  const auto dense = [](const char* name, const Tensor& tensor) {
+    return tensor.is_contiguous() ? tensor : contiguous_copy(name, tensor, sizes_of(tensor));
+  };
+  const DeviceScope device("q", q);
+  device.require_here("k", k), device.require_here("v", v);
+  const Tensor queries = dense("q", q);
+  return Call(queries, dense("k", k), dense("v", v), {}, {}, scale, false, 0).run_in_boxes(grid, box, arch);
 }
 
 // Returns [B, S, H * D] values in e4m3, and a scale for each token.
@@ -164,9 +214,14 @@ const Op kOps[] = {
     LTX_CUDA_OP(attention,
                 "(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths, float scale, "
                 "bool causal, SymInt window, bool return_lse, int arch) -> (Tensor, Tensor)"),
+    LTX_CUDA_OP(attention_softcap,
+                "(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths, float scale, "
+                "bool causal, SymInt window, float softcap, int arch) -> Tensor"),
     LTX_CUDA_OP(attention_int8,
                 "(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths, float scale, "
                 "bool causal, int arch) -> Tensor"),
+    LTX_CUDA_OP(neighborhood_attention,
+                "(Tensor q, Tensor k, Tensor v, SymInt[] grid, int[] box, float scale, int arch) -> Tensor"),
     LTX_CUDA_OP(attention_fp8,
                 "(Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool causal) -> (Tensor, Tensor)"),
 };

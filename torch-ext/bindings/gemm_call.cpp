@@ -92,13 +92,13 @@ void GemmCall::run(int64_t arch) {
 }
 
 gemm::Projection& GemmCall::add(const Layer& layer, std::optional<int64_t> n) {
-  const auto& [weight_name, weight, bias_name, bias] = layer;
+  const auto& [weight_name, weight, bias_name, bias, scales] = layer;
   require(weight.dim() == 2 && weight.size(1) == p_.k << is_scaled_ && weight.size(0) <= gemm::kMaxMK / 4,
           weight_name, "must be [N, K], with x's K");
   if (n) require(weight.size(0) == *n, weight_name, "must have ", *n, " rows");
   gemm::Projection& projection = p_.projections[p_.count++];
   sizes_.back() = projection.n = weight.size(0);
-  projection.weight = operand_of(weight_name, weight);
+  projection.weight = weight_of(layer);
   if (!bias) return projection;
   if (format_ == EightBit::kE4M3 && is_e4m3(*bias)) {
     device_.require_here(bias_name, *bias);
@@ -144,14 +144,30 @@ gemm::Matrix GemmCall::matrix_of(const char* name, const Tensor& tensor, const S
   return {copy_of(name, tensor, sizes), width};
 }
 
-// 8-bit tensors come from our own ops, so none needs a copy.
 gemm::Matrix GemmCall::operand_of(const char* name, const Tensor& tensor) {
-  if (!is_scaled_) return matrix_of(name, tensor, sizes_of(tensor));
+  return is_scaled_ ? eight_bit_operand_of(name, tensor, *format_)
+                    : matrix_of(name, tensor, sizes_of(tensor));
+}
+
+// Of the latest projection.
+gemm::Matrix GemmCall::weight_of(const Layer& layer) {
+  const bool has_scales = layer.scales && *layer.scales;
+  require(p_.count == 1 || has_scales == p_.has_8_bit_weights(), layer.weight_name,
+          "must have scales if the others do");
+  if (!has_scales) return operand_of(layer.weight_name, layer.weight);
+  require(p_.k % 16 == 0, "x", "must end in a multiple of 16, for weights in 8 bits");
+  if (p_.count == 1 && is_e4m3(layer.weight)) p_.weight_format = EightBit::kE4M3;
+  p_.weight_scales[p_.count - 1] = row_scales_of(device_, "scales", **layer.scales, layer.weight.size(0));
+  return eight_bit_operand_of(layer.weight_name, layer.weight, p_.weight_format);
+}
+
+// None needs a copy: it comes from our own ops, or has been looked at before.
+gemm::Matrix GemmCall::eight_bit_operand_of(const char* name, const Tensor& tensor, EightBit format) const {
   device_.require_here(name, tensor);
-  require(tensor.scalar_type() == scalar_type_of(*format_), name, "must have the op's 8-bit format");
+  require(tensor.scalar_type() == scalar_type_of(format), name, "must have the op's 8-bit format");
   require(tensor.is_contiguous() && is_aligned(tensor.const_data_ptr(), 0), name,
           "must be contiguous and aligned to 16 bytes");
-  return {tensor.const_data_ptr(), p_.k};
+  return {tensor.const_data_ptr(), tensor.size(tensor.dim() - 1) / 2};
 }
 
 const void* GemmCall::copy_of(const char* name, const Tensor& tensor, const Sizes& sizes) {

@@ -16,6 +16,7 @@ struct Layer {
   const Tensor& weight;
   const char* bias_name;
   const OptionalTensor& bias;
+  const OptionalTensor* scales = nullptr;  // of a weight in 8 bits beside a 16-bit x, as only decoding has
 };
 
 // Gathers a launch, and keeps alive the copies made of inputs that the kernels cannot read in place.
@@ -48,6 +49,8 @@ class GemmCall {
 
  private:
   gemm::Matrix operand_of(const char* name, const Tensor& tensor);
+  gemm::Matrix eight_bit_operand_of(const char* name, const Tensor& tensor, EightBit format) const;
+  gemm::Matrix weight_of(const Layer& layer);
   const void* copy_of(const char* name, const Tensor& tensor, const Sizes& sizes);
 
   const std::optional<EightBit> format_;

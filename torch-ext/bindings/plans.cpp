@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "attention/int8/api.h"
+#include "attention/neighborhood/api.h"
 #include "bindings/library.h"
 #include "conv/api.h"
 #include "gemm/api.h"
@@ -15,11 +16,14 @@ namespace {
 constexpr std::pair<const char*, int64_t> kLimits[] = {
     {"attention.hidden_gap", attention::kHiddenGap},
     {"attention.int8_block_n", attention::kInt8BlockN},
+    {"attention.max_box_width", attention::kMaxBoxWidth},
     {"attention.max_head_dim", attention::kMaxHeadDim},
+    {"attention.neighborhood_head_dim", attention::kNeighborhoodHeadDim},
     {"conv.channel_multiple", conv::kChannelMultiple},
     {"conv.max_channels", conv::kMaxChannels},
     {"conv.max_taps", conv::kMaxTaps},
     {"decode.head_dim_multiple", gemm::kAppendHeadDimMultiple},
+    {"decode.max_batch", gemm::kMaxDecodeM},
     {"decode.max_k", gemm::kMaxMK},
     {"gemm.max_gemv_m", gemm::kMaxGemvM},
     {"rowwise.max_backward_elements", rowwise::kMaxBackwardElements},
@@ -84,7 +88,8 @@ std::tuple<int64_t, int64_t, int64_t> linear_plan(int64_t m, int64_t n, int64_t 
   p.x.stride = p.projections[0].weight.stride = p.k;
   p.projections[0].n = n;
   const DeviceFacts device{static_cast<int>(arch), static_cast<int>(multiprocessors)};
-  const gemm::Plan plan = int8 ? gemm::make_plan(p, device) : gemm::make_plan(gemm::Params{p}, device);
+  const gemm::Plan plan =
+      int8 ? gemm::make_plan(p, device) : gemm::make_plan(gemm::DecodeParams{gemm::Params{p}}, device);
   return {static_cast<int64_t>(plan.kernel), plan.shared_bytes, (plan.cooperative ? 2 : 1) * plan.tile_m};
 }
 

@@ -123,4 +123,11 @@ const int32_t* lengths_of(const DeviceScope& device, const Tensor& lengths, int6
   return static_cast<const int32_t*>(lengths.const_data_ptr());
 }
 
+RowScales row_scales_of(const DeviceScope& device, const char* argument, const Tensor& scales, int64_t rows) {
+  device.require_here(argument, scales);
+  require(scales.numel() == rows && scales.is_contiguous(), argument,
+          "must be contiguous, with one for each row");
+  return {scales.const_data_ptr(), dtype_of(argument, scales)};
+}
+
 }  // namespace ltx::bindings

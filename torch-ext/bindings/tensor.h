@@ -92,5 +92,7 @@ class DeviceScope {
 // The data of the argument `kv_lengths`.
 const int32_t* lengths_of(const DeviceScope& device, const Tensor& lengths, int64_t batch);
 
+RowScales row_scales_of(const DeviceScope& device, const char* argument, const Tensor& scales, int64_t rows);
+
 }  // namespace ltx::bindings
 #pragma GCC visibility pop

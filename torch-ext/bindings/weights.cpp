@@ -18,6 +18,7 @@ using torch::headeronly::ScalarType;
 Format format_of(const char* name, const Tensor& tensor) {
   if (tensor.scalar_type() == ScalarType::Float8_e4m3fn) return Format::kE4M3;
   if (tensor.scalar_type() == ScalarType::Float8_e5m2) return Format::kE5M2;
+  if (tensor.scalar_type() == ScalarType::Char) return Format::kInt8;
   return static_cast<Format>(dtype_of(name, tensor));
 }
 
@@ -58,6 +59,14 @@ class Conversion {
     add(name, piece, to, window);
   }
 
+  void copy_scaled_rows(const Tensor& from, const Tensor& scales, const Tensor& to) {
+    device_.require_here("weight", from);
+    require(from.dim() == 2 && from.is_contiguous(), "weight", "must be a contiguous matrix");
+    const RowScales data = row_scales_of(device_, "scales", scales, from.size(0));
+    add("weight", {from.const_data_ptr(), format_of("weight", from), 1.0f, nullptr, data}, {to, from.size(1)},
+        {0, from.size(0), 0, from.size(1)});
+  }
+
   void clear(const char* name, Target to, Window window) { add(name, {}, to, window); }
 
   void flush() {
@@ -95,6 +104,14 @@ Tensors widen(const Tensors& tensors, ScalarType dtype) {
   }
   conversion.flush();
   return widened;
+}
+
+Tensor dequantize(const Tensor& weight, const Tensor& scales, ScalarType dtype) {
+  Conversion conversion("weight", weight, dtype);
+  Tensor out = conversion.allocate(sizes_of(weight));
+  conversion.copy_scaled_rows(weight, scales, out);
+  conversion.flush();
+  return out;
 }
 
 // See gemm::Lora. Layer i has the next `counts[i]` adapters, and `widths[i]` outputs.
@@ -142,6 +159,7 @@ TensorPair pack_lora(const Tensors& downs, const Tensors& ups, const std::vector
 
 const Op kOps[] = {
     LTX_CUDA_OP(widen, "(Tensor[] tensors, ScalarType dtype) -> Tensor[]"),
+    LTX_CUDA_OP(dequantize, "(Tensor weight, Tensor scales, ScalarType dtype) -> Tensor"),
     LTX_CUDA_OP(pack_lora,
                 "(Tensor[] downs, Tensor[] ups, float[] scales, Tensor[] device_scales, int[] counts, "
                 "int[] widths, ScalarType dtype) -> (Tensor, Tensor)"),

@@ -11,9 +11,11 @@ template <class Body>
 void for_each_value(const emulator::TensorMap& map, int4 at, uint32_t address, Body body) {
   emulator::require(address % 1024 == 0 && at.x % 8 == 0, "a misaligned box");
   const auto inside = [&](int dim, int index) { return index >= 0 && index < map.sizes[dim]; };
-  for (int row = 0; row < map.box_rows; ++row) {
-    const bool has_row = inside(1, at.y + row) && inside(2, at.z) && inside(3, at.w);
-    const int64_t offset = (at.y + row) * map.strides[0] + at.z * map.strides[1] + at.w * map.strides[2];
+  for (int row = 0; row < map.rows(); ++row) {
+    const int y = at.y + row % map.box_rows, z = at.z + row / map.box_rows % map.box_planes;
+    const int w = at.w + row / map.box_rows / map.box_planes;
+    const bool has_row = inside(1, y) && inside(2, z) && inside(3, w);
+    const int64_t offset = y * map.strides[0] + z * map.strides[1] + w * map.strides[2];
     for (int column = 0; column < 64; ++column) {
       void* shared = emulator::shared_pointer(emulator::swizzled(address + 128 * row + 2 * column), 2);
       const bool has_value = has_row && inside(0, at.x + column);
@@ -28,7 +30,7 @@ inline void start_box(uint32_t to, const CUtensorMap& opaque, int4 at, uint32_t 
   for_each_value(map, at, to, [](uint16_t& shared, uint16_t*) { shared = 0xffff; });
   emulator::in_background([=] {
     for_each_value(map, at, to, [](uint16_t& shared, uint16_t* global) { shared = global ? *global : 0; });
-    Barrier::at(barrier).count(0, -128 * map.box_rows);
+    Barrier::at(barrier).count(0, -128 * map.rows());
   });
 }
 
@@ -37,6 +39,8 @@ inline void tma_load(uint32_t to, const CUtensorMap& map, int4 at, uint32_t barr
                     "a box whose barrier is in another block");
   start_box(to, map, at, barrier);
 }
+
+inline constexpr auto tma_load_once = tma_load;
 
 inline void bulk_load(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
   emulator::require((reinterpret_cast<uintptr_t>(from) | bytes) % 16 == 0, "a misaligned bulk copy");
@@ -61,6 +65,7 @@ inline void tma_store_wait() {
 }
 
 inline void prefetch_tensor_map(const CUtensorMap&) {}
+inline void tma_prefetch(const CUtensorMap&, int4) {}
 inline void tma_store_commit() {}
 inline void fence_proxy_async() {}
 

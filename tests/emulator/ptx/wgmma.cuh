@@ -1,4 +1,4 @@
-// Of wgmma, only the form with `a` in registers and rows of `b` along k. It is done when it is issued.
+// A wgmma is done when it is issued. A transposed `b` has 64 columns.
 #pragma once
 
 #include "ptx/mma.cuh"
@@ -21,26 +21,44 @@ void fence_operand(Registers&) {}
 struct WgmmaDescriptor {
   uint32_t address;
 
-  static WgmmaDescriptor at(uint32_t address) { return {address}; }
+  static WgmmaDescriptor at(uint32_t address, uint32_t = 16) { return {address}; }
   WgmmaDescriptor operator+(uint32_t bytes) const { return {address + bytes}; }
 };
 
-template <class T, class Sum, int N>
-void wgmma(Sum (&d)[N], const uint32_t* a, WgmmaDescriptor b, bool accumulate) {
-  const emulator::Offer* lanes = emulator::exchange(~0u, a, 4 * sizeof(*a));
-  const int lane = emulator::lane();
-  const Line rows[] = {gather(lanes, lane / 4, 0, 2), gather(lanes, lane / 4, 1, 3)};
+// 32 bytes along k. Transposed, they are 16-bit values from as many rows.
+template <bool kTransposed>
+Line line_of(WgmmaDescriptor matrix, int index) {
+  constexpr int kPiece = kTransposed ? 2 : 16;
+  Line line;
+  for (int at = 0; at < 32; at += kPiece) {
+    const uint32_t offset = kTransposed ? at / 2 * kSwizzleBytes + 2 * index : index * kSwizzleBytes + at;
+    memcpy(reinterpret_cast<char*>(line.words) + at,
+           emulator::shared_pointer(emulator::swizzled(matrix.address + offset), kPiece), kPiece);
+  }
+  return line;
+}
+
+template <class T, bool kTransposed, class Sum, int N>
+void multiply_rows(Sum (&d)[N], const Line (&rows)[2], WgmmaDescriptor b, bool accumulate) {
   for (int i = 0; i < N; ++i) {
-    const uint32_t start = b.address + (i / 4 * 8 + lane % 4 * 2 + i % 2) * kSwizzleBytes;
-    Line column;
-    for (int half = 0; half < 2; ++half) {
-      memcpy(column.words + 4 * half, emulator::shared_pointer(emulator::swizzled(start + 16 * half), 16),
-             16);
-    }
     if (!accumulate) d[i] = 0;
-    add_to(d[i], rows[i / 2 % 2].dot<T>(column));
+    add_to(d[i],
+           rows[i / 2 % 2].dot<T>(line_of<kTransposed>(b, i / 4 * 8 + emulator::lane() % 4 * 2 + i % 2)));
   }
   __syncwarp();
+}
+
+template <class T, bool kTransposed = false, class Sum, int N>
+void wgmma(Sum (&d)[N], const uint32_t* a, WgmmaDescriptor b, bool accumulate) {
+  const emulator::Offer* lanes = emulator::exchange(~0u, a, 4 * sizeof(*a));
+  const int row = emulator::lane() / 4;
+  multiply_rows<T, kTransposed>(d, {gather(lanes, row, 0, 2), gather(lanes, row, 1, 3)}, b, accumulate);
+}
+
+template <class T, class Sum, int N>
+void wgmma(Sum (&d)[N], WgmmaDescriptor a, WgmmaDescriptor b, bool accumulate) {
+  const int row = threadIdx.x / 32 % 4 * 16 + emulator::lane() / 4;
+  multiply_rows<T, false>(d, {line_of<false>(a, row), line_of<false>(a, row + 8)}, b, accumulate);
 }
 
 inline void wgmma_fence() {}

@@ -36,8 +36,9 @@ def _decoding_layer(new: Draw) -> tuple[Tensor, ...]:
 def _append(x: Tensor, norm: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
     cos, sin, keys, values = others
     lengths = x.new_full(x.shape[:1], keys.shape[1], dtype=torch.int32)
-    layers = (q, None, k, None, v, None)
-    queries = decode.norm_qkv_append(x, norm, EPS, *layers, None, None, EPS, cos, sin, keys, values, lengths)
+    layers = (q, None, None, k, None, None, v, None, None)
+    heads = (None, None, EPS, False, cos.float(), sin.float())
+    queries = decode.norm_qkv_append(x, norm, EPS, False, *layers, *heads, keys, values, lengths, None, None)
     return queries, keys[:, -1:], values[:, -1:]
 
 
@@ -127,7 +128,9 @@ PROBES = (
         "matrix_vector",
         "norm and SwiGLU, 16 tokens",
         lambda new: (new(16, 4096), new(4096), *new.weight(2, 14336, 4096)),
-        lambda x, norm, gate, up: decode.norm_linear_glu(x, norm, EPS, gate, None, up, None, SILU),
+        lambda x, norm, gate, up: decode.norm_linear_glu(
+            x, norm, EPS, False, gate, None, None, up, None, None, SILU, None, None
+        ),
         stock.norm_linear_glu,
     ),
     Probe("matrix_vector", "norm, QKV and RoPE, 8 tokens", _decoding_layer, _append, stock.norm_qkv_rope),

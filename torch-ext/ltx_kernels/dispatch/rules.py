@@ -48,6 +48,11 @@ def takes_our_attention(query: Tensor) -> bool:
     return head_dim in TUNED_HEAD_DIMS and is_on and has_tensor_cores(query)
 
 
+def takes_eager_attention(query: Tensor) -> bool:
+    """In place of attention that stores its scores, which any of our kernels beats."""
+    return query.is_cpu or has_tensor_cores(query)
+
+
 def takes_our_gemm(
     like: Tensor, m: int, n: int, saves_launches: bool = False, only_adds: bool = False, path: str = GEMM
 ) -> bool:
@@ -68,12 +73,14 @@ def takes_our_gemm(
     return paths.gpu_takes(path, like.device) and has_tensor_cores(like)
 
 
-def takes_our_lora(like: Tensor, m: int) -> bool:
-    """Whether our 16-bit GEMM, where it is taken, has a form with adapters. GEMV and tcgen05 have none."""
-    if not like.is_cuda:
-        return True
-    is_tiled = m > MAX_GEMV_M or (not torch.compiler.is_compiling() and _IS_SHORT_STEP.get())
-    return is_tiled and paths.major(like.device) != paths.BLACKWELL and not arch.forced
+def takes_our_lora(like: Tensor) -> bool:
+    """Whether our 16-bit GEMM, where it is taken, has a form with adapters. tcgen05 has none."""
+    return not like.is_cuda or (paths.major(like.device) != paths.BLACKWELL and not arch.forced)
+
+
+def reads_8_bit_weights(m: int) -> bool:
+    """Whether GEMV, which reads them once for each 16 rows, is faster than widening them first."""
+    return m <= 4 * MAX_GEMV_M
 
 
 def takes_8_bits(name: str, like: Tensor, m: int, n: int, layers: int = 1) -> bool:
@@ -102,7 +109,7 @@ def waits_for_python(x: Tensor, in_8_bits: bool, are_wrapped: Callable[[], bool]
     if x.numel() * x.shape[-1] > MAX_REPLAYED_WORK or x.dtype == torch.float32:
         return False
     are_ours = all(paths.takes(each, x.device) for each in (GEMM, "attention"))
-    return are_ours and (in_8_bits or (takes_our_lora(x, MIN_GEMM_M) and are_wrapped()))
+    return are_ours and (in_8_bits or (takes_our_lora(x) and are_wrapped()))
 
 
 @contextlib.contextmanager

@@ -6,27 +6,30 @@ that reads it takes that, and a GEMM adds the residual that `add` brings.
 """
 
 from ..patching.pending import Activation, like, value
-from .attention import AttentionSpec, attention, qkv
+from .attention import AttentionSpec, CausalMask, attention, eager_attention, qkv
 from .children import call
 from .context import project_heads
 from .fp32 import modulations_in_fp32, norm_in_fp32
 from .linear import linear, linear_of_joined
 from .mlp import activate, geglu, glu
-from .norm_modulate import NormSpec, norm, norm_modulate
+from .norm_modulate import NormSpec, add_normed, norm, norm_modulate
 from .qk_norm_rope import Rope
 from .residual import Modulation, add, add_scaled, modulations, per_sample
 
 __all__ = [
     "Activation",
     "AttentionSpec",
+    "CausalMask",
     "Modulation",
     "NormSpec",
     "Rope",
     "activate",
     "add",
+    "add_normed",
     "add_scaled",
     "attention",
     "call",
+    "eager_attention",
     "geglu",
     "glu",
     "like",

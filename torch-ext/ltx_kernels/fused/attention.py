@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +14,10 @@ from ..dispatch import rules
 from ..ops import attention as ops
 from ..ops import attention_int8, fp8
 from ..ops.quantized import FP8, Format
-from ..patching.guards import are_alike, is_autocast, is_stock_sdpa, needs_gradients
+from ..patching.guards import are_alike, is_recast, is_stock_sdpa, needs_gradients
 from ..patching.marks import mark_of
 from ..patching.pending import Activation, Pending, value
+from . import attention_backward
 from .linear import joint_linear, linear
 from .qk_norm_rope import Rope, qk_norm_rope
 from .quantized import Quantizable, Quantized
@@ -61,7 +64,7 @@ def qkv(
 
     def split(each: Tensor) -> Tensor:
         sizes = each.shape
-        return each.view(sizes[0], sizes[1], heads, head_dim)
+        return each.view(sizes[0], math.prod(sizes[1:-1]) if len(sizes) > 4 else sizes[1], heads, head_dim)
 
     norms = [module._modules[name] for name in spec.norms]
     if not norms and rope is None:
@@ -73,25 +76,36 @@ def qkv(
     return [*qk_norm_rope(norms, split(parts[0]), split(parts[1]), rope, key_rope), split(parts[2])]
 
 
+class CausalMask(Pending):
+    """Of a prompt, whose queries are its keys. Its value is the model's own mask, which may be None."""
+
+    def __init__(self, keys: Tensor | None, window: int, stock: Callable[[], Any]) -> None:
+        self.keys, self.window = keys, window  # `[B, 1, 1, S]`, or None if all count; zero for no window
+        self._stock = functools.cache(stock)
+
+    def value(self) -> Any:
+        return self._stock()
+
+
 class PendingAttention(Quantizable):
     """It lets go of q, k and v as soon as it has run."""
 
     like: Any
 
-    def __init__(self, operands: tuple[Any, ...], scale: float, causal: bool) -> None:
+    def __init__(self, operands: tuple[Any, ...], scale: float, causal: bool, window: int) -> None:
         self._operands: Any = operands
-        self._scale, self._causal, self.like = scale, causal, operands[0]
+        self._scale, self._causal, self._window, self.like = scale, causal, window, operands[0]
         batch, queries, heads, head_dim = self.like.shape
         self.shape = (batch, queries, heads * head_dim)
 
     def value(self) -> Tensor:
         if self._operands is not None:
-            out = ops.attention_op(*self._operands, None, self._scale, self._causal, 0, False)[0]
+            out = ops.attention_op(*self._operands, None, self._scale, self._causal, self._window, False)[0]
             self.like, self._operands = out.flatten(2), None
         return self.like
 
     def quantized(self, format: Format) -> Quantized | None:
-        if self._operands is None or format is not FP8:
+        if self._operands is None or format is not FP8 or self._window:
             return None
         rows = Quantized(FP8, self.like.dtype, *fp8.attention_fp8(*self._operands, self._scale, self._causal))
         self.like = self._operands = None
@@ -109,27 +123,55 @@ def _is_mask_of_keys(mask: Tensor, query: Tensor) -> bool:
 
 
 def attention(
-    owner: nn.Module, query: Tensor, key: Tensor, values: Tensor, mask: Tensor | None, scale: float,
+    owner: nn.Module, query: Tensor, key: Tensor, values: Tensor, mask: Any, scale: float,
     causal: bool, stock: Any,
 ) -> Activation:  # fmt: skip
     """SDPA, from `[B, S, H, D]` tensors to `[B, S, H * D]`. `stock()` is the model's own call."""
+    window = 0
+    if isinstance(mask, CausalMask):
+        mask, window, causal = mask.keys, mask.window * (mask.window < key.shape[1]), True
     in_int8 = (
         mark_of(owner).precision.int8_attention
+        and not window
         and query.shape[3] in attention_int8.HEAD_DIMS
         and rules.takes_int8_attention(query, key, causal)
     )
     if not (
         (in_int8 or (ops.supports(query.shape[3]) and rules.takes_our_attention(query)))
         and are_alike(query, key, values)
-        and not (is_autocast(query) or needs_gradients(query, key, values, mask))
+        and not is_recast(query)
         and is_stock_sdpa()
         and (mask is None or _is_mask_of_keys(mask, query))
     ):
         return stock()
+    if needs_gradients(query, key, values, mask):
+        if mask is not None or window or not attention_backward.supports(query, key, values, scale, causal):
+            return stock()
+        return attention_backward.attention_with_gradients(query, key, values, scale, causal).flatten(2)
     operands = (query, *align_keys(query, key, values, causal), mask)
     if in_int8:
         return attention_int8.attention_int8(*operands, None, scale, causal).flatten(2)
-    return PendingAttention(operands, scale, causal)
+    return PendingAttention(operands, scale, causal, window)
+
+
+def eager_attention(
+    query: Tensor, key: Tensor, values: Tensor, mask: Any, scale: float, softcap: float | None, stock: Any
+) -> Tensor:
+    """As `attention`, for a model that would hold its scores: any mask, any head_dim, and soft-capping."""
+    if not (
+        ops.supports(query.shape[3])
+        and rules.takes_eager_attention(query)
+        and are_alike(query, key, values, mask)
+        and (mask is None or (mask.dim() == 4 and mask.shape[3] == key.shape[1]))
+        and not (is_recast(query) or needs_gradients(query, key, values, mask))
+        and scale > 0
+        and (softcap is None or softcap > 0)
+    ):
+        return stock()
+    operands = (query, key, values, mask, None, scale, False, 0)
+    return (
+        ops.attention_softcap(*operands, softcap) if softcap else ops.attention_op(*operands, False)[0]
+    ).flatten(2)
 
 
 def align_keys(query: Tensor, key: Tensor, values: Tensor, causal: bool) -> tuple[Tensor, Tensor]:

@@ -1,86 +1,46 @@
-"""A decoder layer as data, which drives both a prefill's patches and a decoding step's five launches."""
+"""A decoder as data, which drives both a prefill's patches and a decoding step's launches."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Optional
+from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from ..ops import decode
-from ..ops.activations import NO_ACTIVATION
-from ..ops.attention import attention_op
-from ..ops.gemm import linear_op
-from ..ops.norms import rmsnorm_op
 from .attention import AttentionSpec
-from .gemm import NO_LORA
-
-Parameters = tuple[Tensor, Optional[Tensor]]  # a weight and a bias
 
 
 class DecoderSpec(NamedTuple):
     """The names of a layer's children, and of theirs. Each norm's own spec gives its style."""
 
-    attention_norm: str = "input_layernorm"
+    norms: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")  # before attention and the MLP
+    post_norms: tuple[str, ...] = ()  # after them
     attention: str = "self_attn"
     qkv: AttentionSpec = AttentionSpec(("q_proj", "k_proj", "v_proj"))
     out: str = "o_proj"
-    mlp_norm: str = "post_attention_layernorm"
     mlp: str = "mlp"
     glu: tuple[str, ...] = ("gate_proj", "up_proj")  # or one whose outputs lie side by side
     activation: str = "act_fn"
     down: str = "down_proj"
+    dropouts: tuple[str, ...] = ()  # after attention, and after the MLP
     # From the attention module to the number of keys that a query sees, or None. Absent if no layer slides.
     window: Callable[[Any], int | None] | None = None
-    dropouts: tuple[str, ...] = ()  # after attention, and after the MLP
+    has_layer_types: bool = False  # the config says which layers slide; otherwise all do, or none
+    has_rope_by_type: bool = False  # each type of layer has tables of its own
+    has_partial_rope: bool = False  # the tables may be narrower than a head
+    rope_promotes: bool = True  # wider tables widen q and k
+    passes_use_cache: bool = True  # the body does, to its layers
+    # Ends of the names of classes.
+    body: str = "Model"
+    embedding: str = ""  # of one that is no plain `nn.Embedding`
     # Attributes that only some families have.
     has_rope: str = ""  # the attention module's
+    softcap: str = ""  # the attention module's
     residual_factor: str = ""  # the layer's, for both branches
     embedding_factor: str = ""  # the body's
     logits_divisor: str = ""  # the config's
+    logits_softcap: str = ""  # the config's
     short_context: str = ""  # the config's: a text that outgrows this length gets a new KV cache
 
-
-class StepNorm(NamedTuple):
-    weight: Tensor | None
-    eps: float
-
-
-class StepLayer(NamedTuple):
-    """What a step reads of one layer."""
-
-    attention_norm: StepNorm
-    qkv: tuple[Parameters, ...]
-    head_norms: tuple[StepNorm, ...]  # of q and k, or none
-    has_rope: bool
-    scale: float
-    window: int  # 0 for none
-    out: Parameters
-    mlp_norm: StepNorm
-    gate: Parameters
-    up: Parameters
-    activation: int
-    down: Parameters
-    residual_factor: float
-
-
-def step_layer(
-    layer: StepLayer, x: Tensor, rope: Any, gate: Any, kv_cache: Any, lengths: Tensor, mask: Tensor | None
-) -> Tensor:
-    """For one token a sample, `[B, width]`, whose key and value go into the KV cache at `lengths - 1`.
-
-    `gate` is the residual factor's two terms.
-    """
-    q_norm, k_norm = layer.head_norms or (StepNorm(None, 0.0),) * 2
-    projections = [each for pair in layer.qkv for each in pair]
-    query = decode.norm_qkv_append(
-        x, *layer.attention_norm, *projections, q_norm.weight, *k_norm, *rope, *kv_cache, lengths
-    )
-    heads, _ = attention_op(query, *kv_cache, mask, lengths, layer.scale, True, layer.window, False)
-    x = linear_op(heads.flatten(1), *layer.out, NO_ACTIVATION, *gate, x, *NO_LORA)
-    gated = decode.norm_linear_glu(x, *layer.mlp_norm, *layer.gate, *layer.up, layer.activation)
-    return linear_op(gated, *layer.down, NO_ACTIVATION, *gate, x, *NO_LORA)
-
-
-def step_logits(x: Tensor, norm: StepNorm, head: Parameters) -> Tensor:
-    return linear_op(rmsnorm_op(x, *norm), *head, NO_ACTIVATION, None, None, None, *NO_LORA)
+    def masked_window(self, config: Any, index: int) -> int | None:
+        """Of the mask that the body makes for this layer. SDPA knows no other."""
+        slides = not self.has_layer_types or config.layer_types[index] == "sliding_attention"
+        return getattr(config, "sliding_window", None) if self.window and slides else None

@@ -16,27 +16,27 @@ from ..ops import gemm, weights
 from ..ops.activations import NO_ACTIVATION
 from ..ops.quantized import E4M3, FP8, Format
 from ..patching import linears
-from ..patching.guards import are_alike, is_autocast, is_plain_tensor, needs_gradients
+from ..patching.guards import are_alike, autocast_dtype, is_plain_tensor, is_recast, needs_gradients
 from ..patching.linears import Linear
 from ..patching.pending import Activation, like, value
 from ..patching.trust import is_trusted
+from .adapters import NO_EPILOGUE, NO_LORA, Recomputable, packed, with_gradients
+from .autocast import as_gemm_input
 from .quantized import Quantized, quantized
 from .quantized_weights import Weight, quantized_weight
-
-NO_EPILOGUE = (None, None, None)  # no gate, gate table or residual
-NO_LORA = (None, None)
 
 
 def read(layer: nn.Module | Linear, x: Activation, more_columns: int = 0) -> Linear | None:
     """None if the layer has to be called, be it only for the error that it raises on x."""
     if type(layer) is nn.Linear and is_trusted(layer):  # the usual case, in the fewest steps
         own: Any = layer._parameters
-        if "weight" in own and "bias" in own:
+        if type(own.get("weight")) is nn.Parameter and "bias" in own:
             return Linear(own["weight"], own["bias"], layer)
     if isinstance(layer, Linear):  # some of a layer's outputs: see packed.py
         return layer
+    is_training = torch.is_grad_enabled()
     try:
-        found = linears.read(layer)
+        found = linears.read(layer, may_drop=is_training)
     except linears.Unreadable:
         return None
     if found.compute_dtype is None and found.adapters is None:
@@ -44,25 +44,38 @@ def read(layer: nn.Module | Linear, x: Activation, more_columns: int = 0) -> Lin
     kind, weight = like(x), found.weight
     fits = (
         is_plain_tensor(kind)
-        and (kind.dtype, kind.device, x.shape[-1] + more_columns)
+        and (autocast_dtype(kind) or kind.dtype, kind.device, x.shape[-1] + more_columns)
         == (found.dtype, weight.device, weight.shape[1])
-        and (found.compute_dtype is not None or are_alike(kind, found.bias))
+        and (found.compute_dtype is not None or are_alike(weight, found.bias))
     )
-    return found if fits and not torch.is_grad_enabled() and not is_autocast(kind) else None
+    if not fits or not is_training:
+        return found if fits else None
+    is_frozen = found.compute_dtype is None and not needs_gradients(weight, found.bias)
+    is_known = is_frozen and not torch.compiler.is_compiling() and math.prod(x.shape) > 0
+    return found if is_known else None
 
 
 def rows_of(x: Activation) -> int:
     return math.prod(tuple(x.shape)[:-1])
 
 
-def supports(x: Tensor, layers: Sequence[Linear]) -> bool:
+def _fits(x: Tensor, layers: Sequence[Linear]) -> list[Tensor | None] | None:
+    """The tensors that our GEMM would read as they are, if it takes these layers."""
     tensors: list[Tensor | None] = []
-    for weight, bias, _, compute_dtype, _ in layers:
-        if not gemm.supports(weight):
-            return False
-        if compute_dtype is None:
-            tensors += (weight, bias)
-    return are_alike(x, *tensors) and not needs_gradients(x, *tensors) and not is_autocast(x)
+    for layer in layers:
+        if not gemm.supports(layer.weight):
+            return None
+        if layer.compute_dtype is None:
+            tensors += layer[:2]
+    return tensors if are_alike(x, *tensors) and not is_recast(x) else None
+
+
+def supports(x: Tensor, layers: Sequence[Linear]) -> bool:
+    """With all its epilogues, which have no gradients."""
+    tensors = _fits(x, layers)
+    if tensors is None or not torch.is_grad_enabled():
+        return tensors is not None
+    return not needs_gradients(x, *tensors) and not any(each.adapters for each in layers)
 
 
 def operand(
@@ -73,7 +86,7 @@ def operand(
     only_adds: bool = False,
 ) -> tuple[Any, bool]:
     """x as the GEMM over these layers takes it, a `Quantized` or a tensor, and whether that GEMM is ours."""
-    m, n, has_adapters = rows_of(x), 0, False
+    x, m, n, has_adapters = as_gemm_input(x), rows_of(x), 0, False
     for layer in layers:
         n += layer.weight.shape[0]
         has_adapters = has_adapters or layer.adapters is not None
@@ -82,7 +95,7 @@ def operand(
         if is_faster and supports(like(x), layers):
             return quantized(format, x), True
     x = value(x)
-    if has_adapters and not rules.takes_our_lora(x, m):
+    if has_adapters and not rules.takes_our_lora(x):
         return x, False
     saves_launches = len(layers) > 1 or (has_epilogue and x.shape[-1] <= rules.MAX_SHORT_K)
     return x, rules.takes_our_gemm(x, m, n, saves_launches, only_adds) and supports(x, layers)
@@ -99,7 +112,10 @@ def parameters_of(layers: Sequence[Linear], in_fp8: bool = False) -> Sequence[An
     parameters: list[Any] = []
     stored: list[int] = []
     dtype = None
-    for weight, bias, _, compute_dtype, _ in layers:
+    for weight, bias, _, compute_dtype, _, scales in layers:
+        if scales is not None:
+            parameters += (weights.dequantize(weight, scales, compute_dtype), bias)
+            continue
         if compute_dtype is not None and not (in_fp8 and _feeds_fp8(weight)):
             dtype = compute_dtype
             stored += range(len(parameters), len(parameters) + (1 if bias is None else 2))
@@ -125,19 +141,6 @@ def quantized_operands(x: Quantized, layers: Sequence[Linear]) -> list[Tensor | 
     return operands
 
 
-def _packed(layers: Sequence[Linear], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    adapters = [each for layer in layers for each in layer.adapters or ()]
-    scales: list[Any] = [each.scale for each in adapters]
-    device_scales = []
-    if any(isinstance(each, Tensor) for each in scales):
-        device = adapters[0].up.device
-        device_scales = [torch.as_tensor(each, dtype=torch.float32, device=device) for each in scales]
-        scales = [1.0] * len(scales)
-    downs, ups = [each.down for each in adapters], [each.up for each in adapters]
-    counts, widths = [len(each.adapters or ()) for each in layers], [each.weight.shape[0] for each in layers]
-    return weights.pack_lora(downs, ups, scales, device_scales, counts, widths, dtype)
-
-
 def lora_operands(x: Any, layers: Sequence[Linear]) -> tuple[Tensor | None, Tensor | None]:
     """For our GEMM: x after the down-projections of all the layers' adapters, and the up-projections."""
     for layer in layers:
@@ -145,7 +148,7 @@ def lora_operands(x: Any, layers: Sequence[Linear]) -> tuple[Tensor | None, Tens
             break
     else:
         return NO_LORA
-    down, up = _packed(layers, x.dtype)
+    down, up = packed(layers, x.dtype)
     if isinstance(x, Quantized) and x.scales is not None:
         rest = (NO_ACTIVATION, *NO_EPILOGUE, *NO_LORA, x.dtype == torch.float16)
         return x.format.linear(x.values, x.scales, down, None, None, *rest), up
@@ -153,13 +156,30 @@ def lora_operands(x: Any, layers: Sequence[Linear]) -> tuple[Tensor | None, Tens
     return gemm.linear_op(rows, down, None, NO_ACTIVATION, *NO_EPILOGUE, *NO_LORA), up
 
 
-def by_pytorch(x: Tensor, layer: Linear) -> Tensor:
+def without_epilogue(
+    x: Tensor, layers: Sequence[Linear], recipe: Recomputable | None = None
+) -> Sequence[Tensor]:
+    """Each layer's output, where `operand` has said that the GEMM is not ours, or not without gradients."""
+    if not torch.is_grad_enabled() or not any(each.adapters for each in layers):
+        return [_by_pytorch(x, each) for each in layers]
+    if needs_gradients(*[part for each in layers for part in each[:2]]) or not are_alike(
+        x, *[each.weight for each in layers]
+    ):
+        return [
+            without_epilogue(x, [each], recipe)[0] for each in layers
+        ]  # one with no adapter is the odd one
+    m, n = rows_of(x), sum(len(each.weight) for each in layers)
+    is_ours = rules.takes_our_lora(x) and rules.takes_our_gemm(x, m, n, saves_launches=True)
+    return with_gradients(x, layers, is_ours and _fits(x, layers) is not None, recipe)
+
+
+def _by_pytorch(x: Tensor, layer: Linear) -> Tensor:
     weight, bias = parameters_of([layer])
     if layer.adapters is None:
         return functional.linear(x, weight, bias)
-    rows, (down, up, scale) = x.reshape(-1, x.shape[-1]), layer.adapters[0]
+    rows, (down, up, scale, _) = x.reshape(-1, x.shape[-1]), layer.adapters[0]
     if len(layer.adapters) > 1 or isinstance(scale, Tensor) or not down.dtype == up.dtype == x.dtype:
-        (down, up), scale = _packed([layer], x.dtype), 1.0
+        (down, up), scale = packed([layer], x.dtype), 1.0
     # The adapters' term comes first, so that reading it hides under the large GEMM's arithmetic.
     start = rows.new_empty(()) if bias is None else bias
     out = torch.addmm(start, functional.linear(rows, down), up.t(), beta=int(bias is not None), alpha=scale)

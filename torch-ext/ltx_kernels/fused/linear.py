@@ -18,10 +18,8 @@ from ..patching.guards import are_alike, is_plain_tensor, needs_gradients
 from ..patching.linears import Linear
 from ..patching.marks import mark_of
 from ..patching.pending import Activation, like, value
+from .adapters import NO_EPILOGUE, NO_LORA, Recomputable
 from .gemm import (
-    NO_EPILOGUE,
-    NO_LORA,
-    by_pytorch,
     lora_operands,
     operand,
     parameters_of,
@@ -29,6 +27,7 @@ from .gemm import (
     quantized_parameters,
     read,
     supports,
+    without_epilogue,
 )
 from .quantized import Quantizable, Quantized
 
@@ -47,6 +46,7 @@ class PendingLinear(Quantizable):
     def __init__(self, format: Format | None, layer: Linear, x: Activation) -> None:
         self._format, self._layer, self._layers = format, layer, (layer,)
         self._x: Any = x
+        self._recipe = x if isinstance(x, Recomputable) else None
         self.activation = NO_ACTIVATION
         self.shape, self.like = (*x.shape[:-1], layer.weight.shape[0]), like(x)
 
@@ -109,7 +109,7 @@ class PendingLinear(Quantizable):
             weight, bias = parameters_of(layers)
             rows = x.reshape(-1, x.shape[-1])
             return torch._addmm_activation(bias, rows, weight.t(), use_gelu=True).view(self.shape)
-        return activated(by_pytorch(x, layer), self.activation)
+        return activated(without_epilogue(x, layers, self._recipe)[0], self.activation)
 
 
 def linear(owner: nn.Module, layer: nn.Module, x: Activation) -> Activation:
@@ -126,7 +126,7 @@ def joint_linear(owner: nn.Module, layers: Sequence[nn.Module], x: Activation) -
     is_qkv = len(layers) == 3
     x, is_ours = operand(mark_of(owner).precision.gemm if is_qkv else None, x, found)
     if not is_ours:
-        return [by_pytorch(x, each) for each in found]
+        return without_epilogue(x, found)
     lora = lora_operands(x, found)
     if isinstance(x, Quantized):
         return x.format.linear_qkv(*quantized_operands(x, found), *lora, x.dtype == torch.float16)

@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from ..ops import norms
 from ..ops.quantized import Format
-from ..patching.guards import are_alike, are_beside, bare_mark, is_autocast, parameter
+from ..patching.guards import are_alike, are_beside, bare_mark, is_autocast, is_recast, parameter
 from ..patching.marks import mark_of
 from ..patching.patch import RUN_STOCK
 from ..patching.pending import Activation, like, value
+from .autocast import PendingWide
+from .children import call
 from .quantized import Quantizable, Quantized
-from .residual import Modulation, PendingResidual, fits, summed, with_tables
+from .residual import Modulation, PendingResidual, add, fits, summed, with_tables
 
 
 class NormSpec(NamedTuple):
@@ -36,12 +38,17 @@ class Norm(NamedTuple):
     centered: bool
 
 
+def _is_widened(spec: NormSpec, x: Activation) -> bool:
+    """Whether autocast may make the result fp32."""
+    return spec.is_pytorchs and not spec.in_fp32 and is_autocast(like(x))
+
+
 def _read(module: Any, spec: NormSpec, x: Activation) -> Norm | None:
-    """The module as a norm that keeps x's dtype, if it is one."""
+    """The module as a norm that keeps x's dtype, autocast aside, if it is one."""
     weight, eps, kind = parameter(module, "weight"), getattr(module, spec.eps), like(x)
     bias = parameter(module, "bias") if spec.has_bias else None
     width = x.shape[-1:]
-    if spec.is_pytorchs and (eps is None or module.normalized_shape != width or is_autocast(kind)):
+    if spec.is_pytorchs and (eps is None or module.normalized_shape != width or is_recast(kind)):
         return None
     agree = are_beside if spec.in_fp32 else are_alike
     if spec.unit_offset or not agree(kind, weight, bias) or (bias is not None and not spec.centered):
@@ -49,13 +56,17 @@ def _read(module: Any, spec: NormSpec, x: Activation) -> Norm | None:
     return Norm(weight, bias, eps, spec.centered) if weight is None or weight.shape == width else None
 
 
-def fusable(module: nn.Module, x: Activation) -> Norm | None:
+def fusable(module: nn.Module, x: Activation, is_rounded: bool = False) -> Norm | None:
+    """With `is_rounded`, the result goes only where autocast would round it to x's dtype."""
     mark = bare_mark(module)
-    return _read(module, mark.spec, x) if mark is not None and type(mark.spec) is NormSpec else None
+    if mark is None or type(mark.spec) is not NormSpec or (not is_rounded and _is_widened(mark.spec, x)):
+        return None
+    return _read(module, mark.spec, x)
 
 
 def fusable_rms(module: nn.Module, x: Activation) -> Norm | None:
-    found = fusable(module, x)
+    """For q and k, which attention rounds."""
+    found = fusable(module, x, is_rounded=True)
     return None if found is None or found.centered else found
 
 
@@ -78,6 +89,20 @@ class PendingNorm(Quantizable):
 
     def release(self) -> None:
         del self.like
+
+    def plus(self, residual: Tensor) -> Tensor | None:
+        """`residual + self`, for a norm with no shift of its own. None if the caller has to add."""
+        weight, bias, eps, centered = self._norm
+        if (
+            self._x is None
+            or bias is not None
+            or residual.shape != self.shape
+            or not are_alike(self.like, residual)
+        ):
+            return None
+        x, self._x = value(self._x), None
+        scale = x.new_zeros(x.shape[-1]) if self._scale is None else self._scale.values
+        return norms.adaln_op(x, scale, None, residual, None, weight, eps, centered)
 
     def _run(self) -> Tensor:
         x, scale, shift, (weight, bias, eps, centered) = self._x, self._scale, self._shift, self._norm
@@ -127,6 +152,8 @@ def norm(module: Any, x: Any = None, /, **keywords: Any) -> Any:
         return RUN_STOCK
     spec, x = mark_of(module).spec, _input(x)
     found = _read(module, spec, x)
+    if found is not None and _is_widened(spec, x):
+        return PendingWide(PendingNorm(found, x), lambda: mark_of(module).stock(module, value(x)))
     if found is not None:
         return PendingNorm(found, x)
     weight = module.weight
@@ -139,16 +166,32 @@ def norm(module: Any, x: Any = None, /, **keywords: Any) -> Any:
     eps = getattr(module, spec.eps)
     if spec.promotes:
         return promoted_rmsnorm(value(x), weight, eps)
-    return norms.adaln_op(value(x), weight, None, torch.zeros_like(weight), None, None, eps, False)
+    zeros = torch.zeros_like(weight)
+    if not are_alike(like(x), weight):
+        return norms.adaln_op(value(x), weight, None, zeros, None, None, eps, False)
+    return PendingNorm(Norm(None, None, eps, False), x, Modulation(weight, zeros), Modulation(zeros, zeros))
+
+
+def add_normed(x: Activation, module: nn.Module, update: Activation) -> Activation:
+    """`x + module(update)`."""
+    normed = call(module, update)
+    total = normed.plus(value(x)) if isinstance(normed, PendingNorm) else None
+    return add(x, normed) if total is None else total
 
 
 def norm_modulate(module: nn.Module, x: Activation, scale: Modulation, shift: Modulation) -> Activation:
     """`module(x) * (1 + scale) + shift`."""
     x = _input(x)
-    found = fusable(module, x)
-    if found is not None and found.bias is None and fits(like(x), scale) and fits(like(x), shift):
-        return PendingNorm(found, x, scale, shift)
-    x = value(x)
+    found = fusable(module, x, is_rounded=True)
+    if found is None or found.bias is not None or not fits(like(x), scale) or not fits(like(x), shift):
+        return _modulated(module, value(x), scale, shift)
+    fused = PendingNorm(found, x, scale, shift)
+    if scale.in_fp32 or not _is_widened(mark_of(module).spec, x):
+        return fused
+    return PendingWide(fused, lambda: _modulated(module, value(x), scale, shift))
+
+
+def _modulated(module: nn.Module, x: Tensor, scale: Modulation, shift: Modulation) -> Tensor:
     if scale.in_fp32:
         return (module(x.float()) * (1 + summed(scale)) + summed(shift)).type_as(x)
     return module(x) * (1 + summed(scale)) + summed(shift)

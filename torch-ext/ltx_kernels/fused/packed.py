@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from ..dispatch import rules
 from ..ops.activations import SILU, swiglu_op
 from ..patching.guards import is_plain_tensor, runs_stock
-from ..patching.linears import Adapter, Linear
 from ..patching.pending import Activation, Pending, like, value
 from .gemm import read, rows_of, supports
 from .linear import joint_linear, linear
@@ -29,22 +28,6 @@ class PendingOutputs(Pending):
         if self.x is not None:
             self.like, self.x = value(linear(self.owner, self.layer, self.x)), None
         return self.like
-
-    def split(self, widths: list[int]) -> list[Any]:
-        """The layers that give each of these runs of columns."""
-        weight, bias, base, compute_dtype, adapters = self.layer
-        ups = [each.up.split(widths) for each in adapters or ()]
-        biases = [None] * len(widths) if bias is None else bias.split(widths)
-        return [
-            Linear(
-                rows,
-                biases[index],
-                base,
-                compute_dtype,
-                adapters and [Adapter(each.down, up[index], each.scale) for each, up in zip(adapters, ups)],
-            )
-            for index, rows in enumerate(weight.split(widths))
-        ]
 
 
 def packed_linear(owner: nn.Module, layer: nn.Module, x: Activation) -> Activation:
@@ -66,7 +49,7 @@ def packed_qkv(
     widths = [width, width, width, outputs.shape[-1] - 3 * width]
     rest: Activation
     if isinstance(outputs, PendingOutputs) and outputs.x is not None:
-        *layers, last = outputs.split(widths)
+        *layers, last = outputs.layer.split(widths)
         parts = joint_linear(outputs.owner, layers, outputs.x)
         rest = PendingOutputs(outputs.owner, last, outputs.x)
     else:
@@ -75,12 +58,12 @@ def packed_qkv(
     return *qk_norm_rope(norms, query, key, rope), values, rest
 
 
-def packed_glu(function: nn.Module, outputs: Activation) -> Tensor:
+def packed_glu(function: nn.Module, outputs: Activation) -> Activation:
     """`function` of the first half of the columns, times the second half."""
     half, is_odd = divmod(outputs.shape[-1], 2)
     is_swiglu = runs_stock(function) and activation_of(function) == SILU and not is_odd
     if is_swiglu and isinstance(outputs, PendingOutputs) and outputs.x is not None:
-        gate, up = outputs.split([half, half])
+        gate, up = outputs.layer.split([half, half])
         return glu(outputs.owner, gate, up, function, outputs.x)
     both = value(outputs)
     gates, ups = both[..., :half], both[..., half:]

@@ -11,6 +11,7 @@ from ..ops import rope as ops
 from ..ops.checks import can_broadcast
 from ..patching.guards import are_alike, are_beside, is_plain_tensor, needs_gradients
 from ..patching.pending import Activation, like, value
+from .autocast import narrowed
 from .children import call
 from .norm_modulate import fusable_rms
 
@@ -27,6 +28,7 @@ class Rope(NamedTuple):
     span: int  # the columns that turn together: a head's, or all of a token's
     interleaved: bool
     promotes: bool = False  # wider tables widen the result
+    is_partial: bool = False  # `span` is only the start of a head
 
 
 def rope_of_pairs(cos: Any, sin: Any) -> Rope | None:
@@ -147,12 +149,16 @@ def _with_wide_norms(norms: list[nn.Module], inputs: list[Tensor], rope: Rope) -
     return list(ops.wide_norm_rope(query, key, *terms)[: len(inputs)])
 
 
+def _normed(norm: nn.Module, x: Tensor) -> Tensor:
+    return value(narrowed(call(norm, x)))
+
+
 def _norm_and_rotate(norms: list[nn.Module], x: Tensor, rope: Rope) -> Tensor:
     """One of q and k, with its norm if it has one."""
     fused = _with_wide_norms(norms, [x], rope) if norms and _has_wide_norm(x, rope) else None
     if fused is not None:
         return fused[0]
-    return _rotate(value(call(norms[0], x)) if norms else x, _for_both_halves(rope))
+    return _rotate(_normed(norms[0], x) if norms else x, _for_both_halves(rope))
 
 
 def _has_wide_norm(x: Tensor, rope: Rope) -> bool:
@@ -165,9 +171,17 @@ def qk_norm_rope(
     """q and k come as their norms take them, `[B, S, width]` or `[B, S, H, D]`; they may leave as either."""
     if rope is None:
         if norms:
-            query = value(call(norms[0], query))
-            key = value(call(norms[1], key))
+            query = _normed(norms[0], query)
+            key = _normed(norms[1], key)
         return query, key
+    if rope.is_partial:
+        query, key = qk_norm_rope(norms, query, key, None)
+        turned = qk_norm_rope(
+            [], query[..., : rope.span], key[..., : rope.span], rope._replace(is_partial=False)
+        )
+        return torch.cat([turned[0], query[..., rope.span :]], -1), torch.cat(
+            [turned[1], key[..., rope.span :]], -1
+        )
     # One launch saves a read of the tables. If the heads share those, holding both inputs costs more.
     has_small_tables = bool(norms) and rope.cos.shape[2] == 1 and _has_wide_norm(query, rope)
     if key_rope is not None or query.shape[:2] != key.shape[:2] or has_small_tables:
@@ -187,8 +201,8 @@ def qk_norm_rope(
                 query, key, first.weight, second.weight, *rope[:2], first.eps, rope.interleaved
             )
     if norms:
-        query = value(call(norms[0], query))
-        key = value(call(norms[1], key))
+        query = _normed(norms[0], query)
+        key = _normed(norms[1], key)
     if are_alike(query, key):
         return ops.rope_qk(_promoted(query, rope), _promoted(key, rope), rope.cos, rope.sin, rope.interleaved)
     return _rotate(query, rope), _rotate(key, rope)

@@ -43,8 +43,10 @@ def fits(x: Tensor, modulation: Modulation) -> bool:
     """Whether a kernel, whose result has x's shape and dtype, gives what the model does."""
     values, table, in_fp32 = modulation
     is_uniform = are_beside(x, values, table) if in_fp32 else are_alike(x, values, table)
-    if not is_uniform or values.dim() != 3 or x.dim() != 3:
+    if not is_uniform or values.dim() != x.dim():
         return False
+    if x.dim() != 3:
+        return values.shape[1:] == (*[1] * (x.dim() - 2), x.shape[-1]) and len(values) in (1, len(x))
     (samples, tokens, width), sizes = values.shape, x.shape
     return (samples == 1 or samples == sizes[0]) and (tokens == 1 or tokens == sizes[1]) and width == sizes[2]
 

@@ -6,6 +6,7 @@ from .diffusers import (
     flux2,
     latent_upsampler,
     ltx2,
+    ltx2_decoder,
     ltx2_vae,
     ltx_vae,
     ltx_video,
@@ -14,11 +15,23 @@ from .diffusers import (
     wan,
     wan_vae,
 )
-from .transformers import decoders, falcon, gemma
+from .transformers import decoders, falcon
 
-_DIFFUSERS = (ltx_video, ltx_vae, ltx2, ltx2_vae, wan, qwen_image, flux, flux2, basic_block, unet)
+_DIFFUSERS = (
+    ltx_video,
+    ltx_vae,
+    ltx2,
+    ltx2_vae,
+    ltx2_decoder,
+    wan,
+    qwen_image,
+    flux,
+    flux2,
+    basic_block,
+    unet,
+)
 FAMILIES = (
-    *(each.FAMILY for each in (*_DIFFUSERS, decoders, falcon, gemma)),
+    *(each.FAMILY for each in (*_DIFFUSERS, decoders, falcon)),
     *wan_vae.FAMILIES,
     *latent_upsampler.FAMILIES,
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..dispatch.limits import MAX_HEAD_DIM
 from . import attention_int8, checks
-from .registration import is_transformed, op
+from .registration import inference_op, is_transformed, op
 
 MAX_WINDOW = 2**62  # no tensor has more keys, and the op takes 64 bits
 SDPA = torch._C._nn.scaled_dot_product_attention
@@ -176,3 +176,24 @@ def attention_op(
             if return_lse:
                 lse = scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
     return (out if bias is None else out.masked_fill(blind, 0)).transpose(1, 2).to(q.dtype), lse
+
+
+@inference_op(path="attention")
+def attention_softcap(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kv_lengths: Tensor | None, scale: float,
+    causal: bool, window: int, softcap: float, arch: int,
+) -> Tensor:  # fmt: skip
+    """A scaled score s becomes `softcap * tanh(s / softcap)` before the mask is added."""
+    _check_heads(q, k, v)
+    checks.require(softcap > 0 and scale > 0, "softcap", "be positive, and so must scale")
+    lengths = None if kv_lengths is None else kv_lengths.clamp(0, k.shape[1])[:, None, None, None]
+    if lengths is not None:
+        v = torch.where(torch.arange(k.shape[1], device=q.device)[:, None, None] < lengths, v, 0)
+    group = q.shape[2] // max(k.shape[2], 1)
+    keys, values = [each.float().transpose(1, 2).repeat_interleave(group, dim=1) for each in (k, v)]
+    with torch.autocast(q.device.type, enabled=False):
+        scores = softcap * (q.float().transpose(1, 2) @ keys.mT * (scale / softcap)).tanh()
+        bias = _bias(mask, _visible(q, k.shape[1], lengths, causal, window), scores)
+        if bias is not None:
+            scores = torch.where(bias == -math.inf, bias, scores + bias)
+        return (torch._safe_softmax(scores, -1) @ values).transpose(1, 2).to(q.dtype)

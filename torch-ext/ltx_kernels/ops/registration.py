@@ -113,14 +113,16 @@ def _register(
         torch.library.impl(name, "CUDA", _refuse_cuda)
     torch.library.register_fake(name, fake)
     if overload._schema.is_mutable:  # PyTorch takes no backward for such an op, not even one that raises
-        return _refusing_gradients(overload, short_name)
+        return _refusing_gradients(overload, short_name, path)
     torch.library.register_autograd(name, backward, setup_context=save)
     vars(call)["reference"] = reference
     return call
 
 
-def _refusing_gradients(overload: Callable[..., Any], name: str) -> Callable[..., Any]:
-    def call(*args: object) -> Any:
+def _refusing_gradients(overload: Callable[..., Any], name: str, path: str | None) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        if path is not None:
+            args = (*args, arch.choose(path, args[0]))
         if is_transformed() or (
             torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in args)
         ):

@@ -14,6 +14,7 @@ from . import checks
 from .registration import inference_op
 
 STORAGE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+SCALED_DTYPES = (torch.int8, torch.float8_e4m3fn)  # with a scale for each row
 RANK_MULTIPLE = VECTOR_BYTES // 2
 
 
@@ -41,13 +42,34 @@ def widen(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return [each.to(dtype, copy=True) for each in tensors]
 
 
+def supports_scaled(weight: Tensor, scales: Tensor) -> bool:
+    return (
+        weight.dtype in SCALED_DTYPES
+        and weight.dim() == 2
+        and weight.is_contiguous()
+        and weight.numel() <= MAX_PIECE_ELEMENTS
+        and (scales.numel(), scales.device) == (len(weight), weight.device)
+        and scales.dtype in checks.DTYPES
+        and scales.is_contiguous()
+    )
+
+
+@inference_op(lambda weight, scales, dtype: weight.new_empty(weight.shape, dtype=dtype))
+def dequantize(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    checks.require(supports_scaled(weight, scales), "scales", "have one for each 8-bit row of weight")
+    return (weight.float() * scales.view(-1, 1)).to(dtype)
+
+
 def _by_layer(items: list[Tensor], counts: list[int]) -> list[list[Tensor]]:
     return [items[end - count : end] for count, end in zip(counts, itertools.accumulate(counts))]
 
 
+def padded_rank(rank: int) -> int:
+    return -(-rank // RANK_MULTIPLE) * RANK_MULTIPLE
+
+
 def _packed_rank(downs: list[Tensor], counts: list[int]) -> int:
-    largest = max(sum(each.shape[0] for each in own) for own in _by_layer(downs, counts))
-    return -(-largest // RANK_MULTIPLE) * RANK_MULTIPLE
+    return padded_rank(max(sum(each.shape[0] for each in own) for own in _by_layer(downs, counts)))
 
 
 def _like_packed(

@@ -39,7 +39,9 @@ def _dispatcher(stock: Any) -> Any:
     def dispatch(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # A failing `getattr` is slow, but torch.compile guards no lookup in `__dict__`.
         mark = getattr(self, key, None) if is_traced() else self.__dict__.get(key)
-        if mark is None or mark.stock is not stock:
+        while mark is not None and mark.stock is not stock:
+            mark = mark.next
+        if mark is None:
             return stock(self, *args, **kwargs)
         return mark.run(self, *args, **kwargs)
 
@@ -118,10 +120,14 @@ class Mark:
 
     def __init__(self, diversion: Diversion) -> None:
         self.diversion, self.stock = diversion, diversion.stock
+        self.next: Mark | None = None  # of another method of the same module
         self._kept: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+    def chain(self) -> list[Mark]:
+        return [self] if self.next is None else [self, *self.next.chain()]
 
     def kept(self, module: nn.Module, make: Callable[[], Any]) -> Any:
         """What one module keeps from call to call, until it is freed or unpatched."""

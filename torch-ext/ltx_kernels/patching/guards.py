@@ -27,7 +27,9 @@ _TORCH_CHILDREN = (
     *(nn.Linear, nn.Embedding, nn.Dropout, nn.SiLU, nn.GELU, nn.Identity),
     *(nn.Conv2d, nn.Conv3d, nn.Upsample, nn.ZeroPad2d, nn.Sequential),
 )
-_OTHER_CHILDREN = ("transformers.activations.SiLUActivation", "transformers.activations.GELUActivation")
+_OTHER_CHILDREN = tuple(
+    f"transformers.activations.{name}" for name in ("SiLUActivation", "GELUActivation", "GELUTanh")
+)
 _CHILD_CODE: dict[type, StockCode] = {}
 _REFUSED: set[type] = set()
 
@@ -86,6 +88,16 @@ def are_beside(x: Tensor, *others: Tensor | None) -> bool:
 
 def is_autocast(x: Tensor) -> bool:
     return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def is_recast(x: Tensor) -> bool:
+    """Whether autocast would give a GEMM or attention another dtype than x's."""
+    return is_autocast(x) and autocast_dtype(x) != x.dtype
 
 
 def is_stock_sdpa() -> bool:

@@ -1,4 +1,4 @@
-"""Reads what a linear layer computes on this call, through PEFT's LoRA and diffusers' layerwise casting."""
+"""Reads what a linear layer computes on this call, through PEFT's LoRA and weights stored in 8 bits."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..ops import weights
 from ..ops.checks import DTYPES
-from . import guards
+from . import guards, torchao
 from .marks import is_class_forward
 from .stock_code import qualified_name, source_of
 from .trust import is_trusted
@@ -22,7 +22,7 @@ _CASTING = "diffusers.hooks.layerwise_casting"
 
 # Each completes "these layers ...".
 HOOKED = "have hooks, as sequential and leaf offload add"
-FOREIGN = "are quantised, or have an adapter that is not a LoRA"
+FOREIGN = "are quantised in a way that is not known, or have an adapter that is not a LoRA"
 VARIANT = "have DoRA or another variant of LoRA"
 BIASED = "have a LoRA with a bias"
 DROPPING = "have a LoRA whose dropout is active"
@@ -36,6 +36,7 @@ class Adapter(NamedTuple):
     down: Tensor
     up: Tensor
     scale: float | Tensor  # a tensor once PEFT has prepared for hot-swapping
+    dropout: nn.Module | None = None  # of x, if it is active
 
 
 class Linear(NamedTuple):
@@ -44,10 +45,28 @@ class Linear(NamedTuple):
     base: nn.Module  # holds the two
     compute_dtype: torch.dtype | None = None  # if they are stored in 8 bits
     adapters: list[Adapter] | None = None  # never empty
+    scales: Tensor | None = None  # of the stored weight's rows; its bias then has `compute_dtype`
 
     @property
     def dtype(self) -> torch.dtype:
         return self.weight.dtype if self.compute_dtype is None else self.compute_dtype
+
+    def split(self, widths: list[int]) -> list[Linear]:
+        """The layers that give each of these runs of outputs."""
+        biases, scales = [
+            [None] * len(widths) if each is None else each.split(widths) for each in (self.bias, self.scales)
+        ]
+        ups = [each.up.split(widths) for each in self.adapters or ()]
+        return [
+            self._replace(
+                weight=rows,
+                bias=biases[index],
+                adapters=self.adapters
+                and [each._replace(up=up[index]) for each, up in zip(self.adapters, ups)],
+                scales=scales[index],
+            )
+            for index, rows in enumerate(self.weight.split(widths))
+        ]
 
 
 class Unreadable(Exception):
@@ -110,19 +129,32 @@ def _read_dense(layer: Any) -> Linear:
         if not guards.runs_stock(layer):
             raise Unreadable(HOOKED)
     own: Any = layer._parameters
-    if "weight" not in own or "bias" not in own or not guards.are_plain(own["weight"], own["bias"]):
+    if "weight" not in own or "bias" not in own:
         raise Unreadable(FOREIGN)
-    return Linear(own["weight"], own["bias"], layer)
+    weight, bias = own["weight"], own["bias"]
+    if guards.are_plain(weight, bias):
+        return Linear(weight, bias, layer)
+    stored = None if torch.compiler.is_compiling() else torchao.values_and_scales(weight)
+    if stored is None:
+        raise Unreadable(FOREIGN)
+    if bias is not None and not (
+        guards.is_plain_tensor(bias) and (bias.dtype, bias.device) == (weight.dtype, weight.device)
+    ):
+        raise Unreadable(MISMATCHED)
+    return Linear(stored[0], bias, layer, weight.dtype, None, stored[1])
 
 
-def _read_adapter(layer: Any, name: str, base: Linear, casts_input: bool) -> Adapter:
+def _read_adapter(layer: Any, name: str, base: Linear, casts_input: bool, may_drop: bool) -> Adapter:
     children = layer._modules
     if name in layer.lora_variant:
         raise Unreadable(VARIANT)
     dropout = children["lora_dropout"]._modules[name]
-    if not (guards.runs_stock(dropout) if type(dropout) is nn.Identity else guards.is_idle_dropout(dropout)):
+    is_idle = guards.runs_stock(dropout) if type(dropout) is nn.Identity else guards.is_idle_dropout(dropout)
+    if not is_idle and not (may_drop and guards.is_stock(dropout, nn.Dropout) and not dropout.inplace):
         raise Unreadable(DROPPING if dropout.training else HOOKED)
     down, up = _read_dense(children["lora_A"]._modules[name]), _read_dense(children["lora_B"]._modules[name])
+    if down.scales is not None or up.scales is not None:
+        raise Unreadable(FOREIGN)
     if down.bias is not None or up.bias is not None:
         raise Unreadable(BIASED)
     a, b, scale, device = down.weight, up.weight, layer.scaling[name], base.weight.device
@@ -138,14 +170,14 @@ def _read_adapter(layer: Any, name: str, base: Linear, casts_input: bool) -> Ada
         and (isinstance(scale, (int, float)) or _is_scalar_on(device, scale))
     ):
         raise Unreadable(MISMATCHED)
-    return Adapter(a, b, scale)
+    return Adapter(a, b, scale, None if is_idle else dropout)
 
 
 def _is_scalar_on(device: torch.device, scale: object) -> bool:
     return type(scale) is Tensor and (scale.shape, scale.dtype, scale.device) == ((), torch.float32, device)
 
 
-def read(layer: Any) -> Linear:
+def read(layer: Any, may_drop: bool = False) -> Linear:
     """Raises `Unreadable` where calling the layer could do anything else, an error included."""
     if type(layer) is nn.Linear or qualified_name(type(layer)) != _LORA:
         return _read_dense(layer)
@@ -164,8 +196,8 @@ def read(layer: Any) -> Linear:
     if is_merged or is_disabled:
         return base
     names = [name for name in layer.active_adapters if name in layer._modules["lora_A"]._modules]
-    adapters = [_read_adapter(layer, name, base, casts_input) for name in names] if names else None
-    return Linear(base.weight, base.bias, base.base, base.compute_dtype, adapters)
+    adapters = [_read_adapter(layer, name, base, casts_input, may_drop) for name in names] if names else None
+    return Linear(base.weight, base.bias, base.base, base.compute_dtype, adapters, base.scales)
 
 
 def is_wrapped(module: nn.Module) -> bool:

@@ -17,7 +17,7 @@ from .hub_layers import is_hub_forward
 from .patch import RUN_STOCK, Patch
 from .pending import value
 from .precision import Precision
-from .stock_code import Skip, StockCode, defining_class, mirrored, source_of
+from .stock_code import Skip, StockCode, defining_class, is_foreign, mirrored, source_of
 from .trust import look_again
 
 # A parent's patch calls its child by the current names and does the Hub function's work, so it may skip
@@ -37,6 +37,16 @@ def is_intercepted() -> bool:
     return is_transformed()
 
 
+class _MethodMark(Mark):
+    def __init__(self, module: nn.Module, name: str, function: Any) -> None:
+        super().__init__(divert(defining_class(module, name), name))
+        self._function = function
+
+    def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = self._function(module, *args, **kwargs)
+        return self.stock(module, *args, **kwargs) if result is NotImplemented else result
+
+
 class PatchMark(Mark):
     def __init__(
         self, patch: Patch, module: nn.Module, code: StockCode, facts: Any, precision: Precision
@@ -47,6 +57,8 @@ class PatchMark(Mark):
         self.forward, self.spec = patch.forward, patch.spec
         # The class's `forward`, if a parent's patch may go straight to this one.
         self.entry = owner.forward if _has_only_idle_decorators(owner.forward) else None
+        for name, function in patch.methods.items():
+            self.chain()[-1].next = _MethodMark(module, name, function)
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         look_again()
@@ -110,6 +122,10 @@ def vet(patch: Patch, module: nn.Module) -> tuple[StockCode, Any]:
     """The code whose work the patch does, and the module's facts. Raises `Skip` if it must stay as it is."""
     facts = None if patch.study is None else patch.study(module)
     code = mirrored(defining_class(module), "forward", module, patch.signatures, patch.reads)
+    for name in patch.methods:
+        owner = defining_class(module, name)
+        if is_foreign(getattr(owner, name), name, owner.__module__) or not can_divert(owner, name):
+            raise Skip(f"{name} has been replaced")
     forwards = [each for _, _, each in places(module)]
     is_found = any(is_class_forward(module, each) or is_hub_forward(module, each) for each in forwards)
     if not is_found or not can_divert(defining_class(module), "forward"):
@@ -127,9 +143,10 @@ def _rebind(module: nn.Module, old: object, new: Any) -> None:
 def set_mark(module: nn.Module, mark: Mark | None) -> None:
     """Patches the module, or with None unpatches it."""
     old = vars(module).pop(MARK, None)
-    if old is not None:
-        old.release(module)
-        _rebind(module, old.diversion.dispatcher, old.stock)
+    for each in old.chain() if old is not None else ():
+        each.release(module)
+        _rebind(module, each.diversion.dispatcher, each.stock)
     if mark is not None:
         vars(module)[MARK] = mark
-        _rebind(module, mark.stock, mark.diversion.dispatcher)
+        for each in mark.chain():
+            _rebind(module, each.stock, each.diversion.dispatcher)

@@ -26,6 +26,8 @@ class Patch:
     is_replayable: Callable[[Any], bool] | None = None  # whether a call runs none of the user's code
     head_dim: Callable[[Any], int] | None = None  # of a module that calls `fused.attention`
     is_model: bool = False
+    # What runs in place of other methods, by name. Each returns `NotImplemented` for the stock code.
+    methods: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
 
 
 def patch(

@@ -102,7 +102,7 @@ def _reading(layer: nn.Module) -> list[object] | None:
         found = linears.read(layer)
     except linears.Unreadable:
         return None
-    parts = [found.weight, found.bias, found.dtype, *chain.from_iterable(found.adapters or ())]
+    parts = [found.weight, found.bias, found.dtype, found.scales, *chain.from_iterable(found.adapters or ())]
     return [
         (each.data_ptr(), each.shape, each.stride(), each.dtype) if isinstance(each, Tensor) else each
         for each in parts

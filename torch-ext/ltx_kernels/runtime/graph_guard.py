@@ -24,8 +24,9 @@ class GraphGuard:
         modules: Sequence[nn.Module],
         tensors: Sequence[Tensor],
         copied: Sequence[Tensor] = (),
+        containers: Sequence[Any] = (),
     ) -> None:
-        """The `copied` tensors must keep their values too."""
+        """The `copied` tensors must keep their values too, and `containers` their items."""
         configs = {id(each.config): each.config for each in modules if "config" in vars(each)}
         classes = set(map(type, modules))
         sources = {sys.modules.get(each.__module__, each) for each in classes}
@@ -37,6 +38,7 @@ class GraphGuard:
         hooks += [getattr(torch_module, f"_global{name}") for name in HOOKS]
 
         self._views = [each.values() for each in (*map(vars, owners), *members) if each]
+        self._views += [each.values() if isinstance(each, dict) else each for each in containers]
         self._values = list(chain.from_iterable(self._views))
         self._modules, self._classes = modules, list(map(type, modules))
         self._sized = [*self._views, *hooks]

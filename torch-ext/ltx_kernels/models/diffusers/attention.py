@@ -8,10 +8,12 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ... import fused
+from ...fused.autocast import as_wide_as
 from ...patching.marks import mark_of
 from ...patching.patch import Patch, patch
 from ...patching.stock_code import Skip, StockCode, defining_class, mirrored, source_of
@@ -65,15 +67,22 @@ def attention_patch(
     reads: str,
     home: str | None = None,
     linears: str = LINEARS,
+    options: dict[str, Any] | None = None,
     **processors: str,
 ) -> Callable[..., Patch]:
     """`reads` is of the processors, which are given by name with their signatures.
 
-    `home` is their Python module, if that is not the class's.
+    `home` is their Python module, if that is not the class's. `options` replace fields of the `Patch`.
     """
     study = functools.partial(_study, processors, reads, home)
-    options = {"study": study, "is_replayable": _is_all_stock, "head_dim": _head_dim}
-    return patch(summary, "processor", signature, linears=linears, **options)
+    own = {
+        "reads": "processor",
+        "study": study,
+        "is_replayable": _is_all_stock,
+        "head_dim": _head_dim,
+        **(options or {}),
+    }
+    return patch(summary, own.pop("reads"), signature, linears=linears, **own)
 
 
 def has_stock_processor(attn: Any) -> bool:
@@ -128,9 +137,11 @@ def attend(
             attended = facts.source.dispatch_attention_fn(query, key, value, attn_mask=mask, **choices)
         return attended.flatten(2).to(query.dtype)
 
-    if not _has_default_backend(attn, facts):
-        return stock()
-    return fused.attention(attn, query, key, value, mask, query.shape[-1] ** -0.5, False, stock)
+    if _has_default_backend(attn, facts):
+        attended = fused.attention(attn, query, key, value, mask, query.shape[-1] ** -0.5, False, stock)
+    else:
+        attended = stock()
+    return attended if query.dtype == torch.float32 else as_wide_as(attn._modules.get("norm_q"), attended)
 
 
 def to_out(attn: Any, attended: fused.Activation) -> fused.Activation:

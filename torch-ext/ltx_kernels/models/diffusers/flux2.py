@@ -5,18 +5,31 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...fused import Activation, Modulation, add, call, linear, norm_modulate, value
 from ...fused.packed import packed_glu, packed_linear
 from ...fused.streams import join
 from ...patching.marks import mark_of
-from ...patching.patch import Family, patch
+from ...patching.patch import RUN_STOCK, Family, patch
 from .flux2_attention import joint_attention, parallel_attention
 from .joint import finish_stream, saturate
 from .layers import FINAL_NORM, LAYERS
 
 SOURCE = "diffusers.models.transformers.transformer_flux2"
+
+
+@patch("all axes at once", "theta axes_dim")
+def rotary_tables(self: Any, ids: Tensor) -> tuple[Tensor, ...] | None:
+    """A quarter of the launches, while the GPU waits for them. The result is stock's, bit for bit."""
+    width = self.axes_dim[0]
+    if set(self.axes_dim) != {width} or width % 2 or ids.shape[1:] != (len(self.axes_dim),):
+        return RUN_STOCK
+    exponents = torch.arange(0, width, 2, dtype=torch.float64, device=ids.device) / width
+    angles = ids.float()[..., None] * (self.theta**exponents).reciprocal()
+    halves = torch.stack([angles.cos(), angles.sin()]).float()
+    return torch.stack([halves, halves], dim=-1).flatten(2).unbind()
 
 
 @patch("SwiGLU in the layer before it", "gate_fn")
@@ -83,6 +96,7 @@ FAMILY = Family(
         f"{SOURCE}.Flux2Attention": joint_attention,
         f"{SOURCE}.Flux2ParallelSelfAttention": parallel_attention,
         f"{SOURCE}.Flux2FeedForward": feed_forward,
+        f"{SOURCE}.Flux2PosEmbed": rotary_tables,
         f"{SOURCE}.Flux2SwiGLU": swiglu,
     },
     borrowed={**LAYERS, **FINAL_NORM},

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ... import fused
 from ...fused import Activation, AttentionSpec, add, call, linear, modulations_in_fp32, norm_modulate, value
+from ...fused.patch_embedding import embed_patches
 from ...fused.qk_norm_rope import covers, prepare_alternates, rope_of_alternates
 from ...patching.guards import has_hooks
 from ...patching.marks import mark_of
@@ -113,7 +114,7 @@ def transformer(
         return RUN_STOCK
     steps, rope = self.config.patch_size, self.rope(hidden_states)
     grid = [size // step for size, step in zip(hidden_states.shape[2:], steps)]
-    x = self.patch_embedding(hidden_states).flatten(2).transpose(1, 2).contiguous()
+    x = embed_patches(self.patch_embedding, hidden_states)
     tokens, timestep = (timestep.shape[1], timestep.flatten()) if timestep.dim() == 2 else (None, timestep)
     final_temb, temb, text, image = self.condition_embedder(
         timestep, encoder_hidden_states, encoder_hidden_states_image, timestep_seq_len=tokens

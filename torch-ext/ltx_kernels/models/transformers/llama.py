@@ -4,41 +4,48 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 from typing import Any
 
-from ...fused import Activation, NormSpec, add_scaled, call, glu, linear, norm, qkv
+from torch import Tensor
+
+from ...fused import Activation, add_normed, add_scaled, call, glu, linear, qkv
 from ...fused.decoder import DecoderSpec
 from ...fused.packed import packed_glu, packed_linear
+from ...patching.diversion import original
 from ...patching.marks import mark_of
 from ...patching.patch import RUN_STOCK, Patch, patch
 from ...patching.stock_code import Skip, qualified_name
 from ...runtime.generation.coverage import CACHE_NAMES
 from .attention import attend, rope_for, study_attention, study_cache_names
+from .body import body
 
-RMS_NORM = Patch(
-    norm,
-    "one pass",
-    "weight variance_epsilon",
-    ("hidden_states",),
-    spec=NormSpec("variance_epsilon", promotes=True),
+ACTIVATIONS = (
+    "torch.nn.modules.activation.SiLU",
+    *(f"transformers.activations.{name}" for name in ("SiLUActivation", "GELUTanh", "GELUActivation")),
 )
-SILU_CLASSES = ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation")
 
 
 def _study_mlp(spec: DecoderSpec, module: Any) -> None:
     activation = type(getattr(module, spec.activation))
-    if qualified_name(activation) not in SILU_CLASSES:
-        raise Skip(f"its activation is {activation.__name__}, not SiLU")
+    if qualified_name(activation) not in ACTIVATIONS:
+        raise Skip(f"its activation is {activation.__name__}, not SiLU or GELU")
 
 
-@patch("SwiGLU", "")
+def _study_layer(module: Any) -> tuple[dict[str, Any], str]:
+    """What it passes on to attention unless it is given, and a name for the cache that it does not know."""
+    parameters = list(inspect.signature(original(type(module).forward)).parameters.values())[2:-1]
+    return {each.name: each.default for each in parameters}, study_cache_names(module)[1]
+
+
+@patch("gated MLP", "")
 def mlp(self: Any, x: Activation) -> Activation:
     spec, children = mark_of(self).spec, self._modules
     gate, up = children[spec.glu[0]], children[spec.glu[1]]
     return linear(self, children[spec.down], glu(self, gate, up, children[spec.activation], x))
 
 
-@patch("SwiGLU", "")
+@patch("gated MLP", "")
 def packed_mlp(self: Any, hidden_states: Activation) -> Activation:
     spec, children = mark_of(self).spec, self._modules
     both = packed_linear(self, children[spec.glu[0]], hidden_states)
@@ -61,7 +68,9 @@ def attention(
     **kwargs: Any,
 ) -> tuple[Activation, Any] | None:
     spec, facts = mark_of(self).spec, mark_of(self).facts
-    rope = rope_for(hidden_states, position_embeddings, self.head_dim)
+    rope = rope_for(
+        hidden_states, position_embeddings, self.head_dim, spec.rope_promotes, spec.has_partial_rope
+    )
     if args or facts.other_cache_name in kwargs or rope is None:
         return RUN_STOCK
     if spec.has_rope and not getattr(self, spec.has_rope):
@@ -74,40 +83,43 @@ def attention(
         key, values = cache.update(
             key, values, self.layer_idx, **({"kwargs": kwargs} if facts.cache_takes_kwargs else {})
         )
-    window = {} if spec.window is None else {"sliding_window": spec.window(self)}
-    attended, weights = attend(self, query, key, values, attention_mask, window, kwargs)
+    options = {} if spec.window is None else {"sliding_window": spec.window(self)}
+    if spec.softcap:
+        options["softcap"] = getattr(self, spec.softcap)
+    needs_weights = isinstance(
+        hidden_states, Tensor
+    )  # a layer's patch passes what is pending, and drops them
+    attended, weights = attend(self, query, key, values, attention_mask, options, kwargs, needs_weights)
     return linear(self, self._modules[spec.out], attended), weights
 
 
 @patch(
     "residual + norm",
-    "input_layernorm self_attn post_attention_layernorm mlp",
+    "self_attn mlp",
     *(
         f"hidden_states attention_mask position_ids {name} use_cache position_embeddings kwargs"
         for name in CACHE_NAMES
     ),
-    study=study_cache_names,
+    *(f"hidden_states position_embeddings attention_mask position_ids {name} kwargs" for name in CACHE_NAMES),
+    study=_study_layer,
 )
 def layer(self: Any, hidden_states: Activation, *args: Any, **kwargs: Any) -> Activation | None:
-    spec, (cache_name, other_cache_name), children = mark_of(self).spec, mark_of(self).facts, self._modules
+    spec, (defaults, other_cache_name), children = mark_of(self).spec, mark_of(self).facts, self._modules
     if args or other_cache_name in kwargs:
         return RUN_STOCK
-    defaults = {
-        "attention_mask": None,
-        "position_ids": None,
-        cache_name: None,
-        "use_cache": False,
-        "position_embeddings": None,
-    }
-    factor = getattr(self, spec.residual_factor) if spec.residual_factor else 1
-    update = call(children[spec.attention_norm], hidden_states)
-    update = call(children[spec.attention], hidden_states=update, **{**defaults, **kwargs})[0]
-    x = add_scaled(
-        hidden_states, call(children[spec.dropouts[0]], update) if spec.dropouts else update, factor
-    )
-    update = call(children[spec.mlp], call(children[spec.mlp_norm], x))
-    update = call(children[spec.dropouts[1]], update) if spec.dropouts else update
-    return add_scaled(x, update, factor, is_last_use=True)
+    x, factor = hidden_states, getattr(self, spec.residual_factor) if spec.residual_factor else 1
+    for branch in (0, 1):
+        update = call(children[spec.norms[branch]], x) if spec.norms else x
+        if branch == 0:
+            update = call(children[spec.attention], hidden_states=update, **{**defaults, **kwargs})[0]
+        else:
+            update = call(children[spec.mlp], update)
+        update = call(children[spec.dropouts[branch]], update) if spec.dropouts else update
+        if spec.post_norms:
+            x = add_normed(x, children[spec.post_norms[branch]], update)
+        else:
+            x = add_scaled(x, update, factor, is_last_use=branch == 1)
+    return x
 
 
 def patches_for(spec: DecoderSpec) -> dict[str, Patch]:
@@ -122,9 +134,17 @@ def patches_for(spec: DecoderSpec) -> dict[str, Patch]:
         "num_key_value_heads" if spec.qkv.widths else "",
     )
     return {
-        "DecoderLayer": fitted(layer, (), *spec.dropouts, spec.residual_factor),
+        spec.body: fitted(body, (), spec.embedding_factor),
+        "DecoderLayer": fitted(
+            layer, (), *spec.norms, *spec.post_norms, *spec.dropouts, spec.residual_factor
+        ),
         "Attention": fitted(
-            attention, (*spec.qkv.projections, spec.out), *spec.qkv.norms, spec.has_rope, *attention_reads
+            attention,
+            (*spec.qkv.projections, spec.out),
+            *spec.qkv.norms,
+            spec.has_rope,
+            spec.softcap,
+            *attention_reads,
         ),
         "MLP": fitted(
             mlp if len(spec.glu) == 2 else packed_mlp,
@@ -132,5 +152,4 @@ def patches_for(spec: DecoderSpec) -> dict[str, Patch]:
             spec.activation,
             study=functools.partial(_study_mlp, spec),
         ),
-        "RMSNorm": RMS_NORM,
     }

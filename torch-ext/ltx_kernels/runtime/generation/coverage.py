@@ -5,18 +5,26 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...dispatch import paths
-from ...dispatch.limits import MAX_GEMV_M
+from ...dispatch.limits import MAX_DECODE_BATCH
 from ...dispatch.rules import has_tensor_cores
 from ...patching.diversion import original
-from ...patching.guards import is_autocast, is_plain_tensor
+from ...patching.guards import is_plain_tensor, is_recast
 from ...patching.marks import is_class_forward, is_intercepted
-from ...patching.stock_code import Skip, defining_class, is_foreign, mirrored, qualified_name, source_of
+from ...patching.stock_code import (
+    Skip,
+    StockCode,
+    defining_class,
+    is_foreign,
+    mirrored,
+    qualified_name,
+    source_of,
+)
 
 # The major versions of the GPUs that get the fast path.
 GRAPH_GPUS: tuple[int, ...] = (7, 8, 9, 10, 12)
@@ -34,23 +42,51 @@ LOOP_METHODS = (
     "_valid_auto_compile_criteria",
     "prepare_inputs_for_generation",
 )
-# What these add, a `DecoderSpec` says: its `short_context`.
+# Phi-3's adds its spec's `short_context`, and Gemma 3's keeps PROMPT_ARGUMENTS from the steps.
 KNOWN_OVERRIDES = frozenset(
-    [("transformers.models.phi3.modeling_phi3.Phi3ForCausalLM", "prepare_inputs_for_generation")]
+    (f"transformers.models.{name}", "prepare_inputs_for_generation")
+    for name in (
+        "phi3.modeling_phi3.Phi3ForCausalLM",
+        "gemma3.modeling_gemma3.Gemma3ForConditionalGeneration",
+    )
 )
 LOOP_PARAMETERS = (
     "self input_ids logits_processor stopping_criteria generation_config synced_gpus streamer model_kwargs"
 )
 LOOP_CALLS = frozenset(("_prefill", "prepare_inputs_for_generation", "__call__"))
-_FORWARD = "input_ids attention_mask position_ids {} inputs_embeds"
-# By the end of a class's name: its forward's parameters, and the attributes that it may use.
+MULTIMODAL = "ForConditionalGeneration"
+# What a multimodal model's loop keeps, and hands to the prefill alone.
+PROMPT_ARGUMENTS = frozenset(("pixel_values", "token_type_ids", "mm_encoder_outputs"))
+
+
+class Forward(NamedTuple):
+    """Of a module around the layers, which has no patch to vouch for its code."""
+
+    parameters: tuple[str, ...]  # each with a place for the name of the cache
+    reads: str  # the attributes that it may use
+
+    def signatures(self) -> tuple[str, ...]:
+        return tuple(each.format(name) for each in self.parameters for name in CACHE_NAMES)
+
+
+_TEXT = "input_ids attention_mask position_ids {} inputs_embeds"
+_IMAGES = (
+    "input_ids pixel_values attention_mask position_ids {} token_type_ids inputs_embeds labels use_cache"
+)
+_ENDS = ("lm_kwargs", "mm_encoder_outputs kwargs")
 FORWARDS = {
-    "ForCausalLM": (f"{_FORWARD} labels use_cache logits_to_keep kwargs", "model lm_head config vocab_size"),
-    "Model": (
-        f"{_FORWARD} use_cache kwargs",
-        "embed_tokens rotary_emb layers norm config has_sliding_layers",
+    "ForCausalLM": Forward(
+        (f"{_TEXT} labels use_cache logits_to_keep kwargs",), "model lm_head config vocab_size"
     ),
-    "RotaryEmbedding": ("x position_ids", "inv_freq attention_scaling"),
+    MULTIMODAL: Forward(tuple(f"{_IMAGES} logits_to_keep {end}" for end in _ENDS), "model lm_head config"),
+    "MultimodalModel": Forward(
+        tuple(f"{_IMAGES} {end}" for end in _ENDS), "language_model config vocab_size"
+    ),
+    "Model": Forward(
+        (f"{_TEXT} use_cache kwargs",), "embed_tokens rotary_emb layers norm config has_sliding_layers"
+    ),
+    "RotaryEmbedding": Forward(("x position_ids", "x position_ids layer_type"), "inv_freq attention_scaling"),
+    "ScaledEmbedding": Forward(("input_ids",), "embed_scale weight"),
 }
 # What the loop may hand to a step: the fast path reads it, or the stock step would ignore it.
 STEP_ARGUMENTS = frozenset(
@@ -75,19 +111,34 @@ def require(holds: object, reason: str) -> None:
         raise NotCovered(reason)
 
 
-def check_forward(module: nn.Module, prefix: str, ending: str, more_reads: str) -> None:
-    """For the modules around the layers, which have no patch to vouch for their code."""
-    cls, owner = type(module), defining_class(module)
-    require(
-        qualified_name(owner) == prefix + ending and cls.__call__ is nn.Module.__call__,
-        f"{cls.__name__} has a forward of its own",
+def family_of(model: nn.Module) -> tuple[str, str]:
+    """The start and the end of the qualified name of the class of transformers that it is."""
+    names = map(qualified_name, reversed(type(model).__mro__))
+    return next(
+        (name.removesuffix(end), end)
+        for name in names
+        for end in ("ForCausalLM", MULTIMODAL)
+        if name.endswith(end)
     )
-    parameters, reads = FORWARDS[ending]
-    signatures = tuple(parameters.format(name) for name in CACHE_NAMES)
+
+
+def vet_forward(module: nn.Module, class_name: str, role: str, more_reads: str = "") -> StockCode:
+    """Raises `Skip` unless it is that class's, as `FORWARDS` describes it."""
+    owner, forward = defining_class(module), FORWARDS[role]
+    if qualified_name(owner) != class_name or type(module).__call__ is not nn.Module.__call__:
+        raise Skip("it has a forward of its own")
+    return mirrored(owner, "forward", module, forward.signatures(), f"{forward.reads} {more_reads}")
+
+
+def check_forward(module: nn.Module, class_name: str, role: str, more_reads: str) -> None:
     try:
-        mirrored(owner, "forward", module, signatures, f"{reads} {more_reads}")
+        vet_forward(module, class_name, role, more_reads)
     except Skip as reason:
-        raise NotCovered(f"{cls.__name__}: {reason}") from None
+        raise NotCovered(f"{type(module).__name__}: {reason}") from None
+
+
+def is_causal(config: Any) -> bool:
+    return getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
 
 
 def has_unwrapped_forward(module: Any, dtype: torch.dtype) -> bool:
@@ -161,13 +212,16 @@ def check_call(model: Any, arguments: Mapping[str, Any]) -> None:
 
 
 def check_batch(batch: int) -> None:
-    require(0 < batch <= MAX_GEMV_M, f"the batch is {batch}, and its kernels take 1 to {MAX_GEMV_M}")
+    require(
+        0 < batch <= MAX_DECODE_BATCH, f"the batch is {batch}, and its kernels take 1 to {MAX_DECODE_BATCH}"
+    )
 
 
-def check_step_arguments(arguments: Mapping[str, Any]) -> None:
+def check_step_arguments(model: nn.Module, arguments: Mapping[str, Any]) -> None:
+    known = STEP_ARGUMENTS | PROMPT_ARGUMENTS if family_of(model)[1] == MULTIMODAL else STEP_ARGUMENTS
     require(arguments.get("is_causal") is not False, "attention is not causal")
     for name, value in arguments.items():
-        require(name in STEP_ARGUMENTS or value is None or value is False, f"{name} is set")
+        require(name in known or value is None or value is False, f"{name} is set")
     require(arguments.get("use_cache") and any(name in arguments for name in CACHE_NAMES), "use_cache is off")
     require(isinstance(arguments.get("logits_to_keep", 1), int), "logits_to_keep is a tensor")
     positions = arguments.get("position_ids")
@@ -176,8 +230,7 @@ def check_step_arguments(arguments: Mapping[str, Any]) -> None:
 
 def check_device(weight: Tensor) -> None:
     require(is_plain_tensor(weight), "the weights are offloaded, sharded or quantised")
-    is_cast = is_autocast(weight) and torch.get_autocast_dtype(weight.device.type) != weight.dtype
-    require(not is_cast, "autocast is on")
+    require(not is_recast(weight), "autocast is on")
     require(not is_intercepted(), "a torch function mode is on")
     if weight.is_cuda:
         require(paths.major(weight.device) in GRAPH_GPUS, "it is switched off for this GPU")

@@ -13,7 +13,7 @@ from ...patching.report import Generation
 from .. import graphs
 from ..graph_cache import GraphCache
 from ..graph_guard import GraphGuard
-from . import kv_cache, rotations
+from . import kv_cache
 from .coverage import NotCovered, check_batch, require
 from .step import Plan, Step, capacity_for
 from .weights import Weights
@@ -22,12 +22,12 @@ MAX_KEPT_BYTES = 2**30
 
 
 def _guard_for(weights: Weights) -> GraphGuard:
-    if not rotations.is_fixed(weights.rotary):  # it is then called at every step, and may do as it likes
-        return GraphGuard(
-            [each for each in weights.modules if each is not weights.rotary], weights.parameters
-        )
+    read, rotary = weights.reader, weights.rotary
+    if not rotary.is_fixed():  # it is then called at every step, and may do as it likes
+        modules = [each for each in read.modules if each is not rotary.module]
+        return GraphGuard(modules, read.parameters, containers=read.containers)
     # A step reads parameters where they lie, but frequencies through a table that was made from them.
-    return GraphGuard(weights.modules, weights.parameters, copied=[weights.rotary.inv_freq])
+    return GraphGuard(read.modules, read.parameters, rotary.frequencies(), read.containers)
 
 
 class Decoder:
@@ -43,14 +43,19 @@ class Decoder:
         """A cache that the caller gave is current after every step; another only when it is next read."""
         check_batch(batch)
         self._weights = Weights(model)
-        self._guard, self._fingerprint = _guard_for(self._weights), self._weights.fingerprint()
+        self._fingerprint = self._weights.fingerprint()
+        self._guard: GraphGuard | None = None
         self._device = self._weights.embedding.device
-        self._has_fixed_rope = rotations.is_fixed(self._weights.rotary)
+        self._has_fixed_rope = self._weights.rotary.is_fixed()
         self._is_cache_given, self._is_long = is_cache_given, False
         self._cache, self._graph_cache, self._outcome = cache, graph_cache, outcome
         self._binding: kv_cache.KVCacheBinding | None = None
         self._step, self._may_record = graph_cache.take(), True
         self._early: graphs.EarlyReplay | None = None
+
+    def watch_model(self) -> None:
+        """At every step from now on. For a small model that takes longer than the step."""
+        self._guard = _guard_for(self._weights)
 
     def start_early(self, input_ids: Tensor) -> None:
         """Starts the step that the next `decode` would, if a replay is all that it takes."""
@@ -73,7 +78,9 @@ class Decoder:
             self._binding, self._step = self._bind(len(input_ids), arguments)
         step, binding = self._step, self._binding
         if not self._has_fixed_rope:
-            rotations.fill(step.rotations[binding.end, None], self._weights.rotary, arguments["position_ids"])
+            self._weights.rotary.fill(
+                step.rotations[binding.end, None], step.embedded, arguments["position_ids"]
+            )
         is_replayed = logits is not None or (step.graph is not None and graphs.can_replay(self._device))
         if logits is None:
             step.prepare(self._weights, input_ids.select(1, -1), binding.end)
@@ -81,14 +88,14 @@ class Decoder:
 
         # The GPU is busy now, so the rest is free. A step that should not have run did no harm: it read
         # weights that are held here, and wrote to a slot that the cache does not show yet.
-        require(not self._guard.sees_change(), "the model changed during the call")
+        require(not (self._guard and self._guard.sees_change()), "the model changed during the call")
         require(not (self._is_cache_given and binding.is_disturbed()), "the cache changed during the call")
         binding.end += 1
         if self._is_cache_given:
             binding.show_tokens()
         self._outcome.fused_steps = (self._outcome.fused_steps or 0) + 1
         self._outcome.replayed_steps += is_replayed
-        return logits if self._weights.logits_divisor == 1 else logits / self._weights.logits_divisor
+        return self._weights.finish(logits)
 
     def close(self, keep_step: bool) -> None:
         """A step may be kept only if nobody can reach the cache, whose tensors are views of its buffers."""
@@ -97,7 +104,7 @@ class Decoder:
             self._binding.show_tokens()
         step, self._step, self._binding = self._step, None, None
         if keep_step and step is not None and step.cache_bytes() <= MAX_KEPT_BYTES:
-            self._graph_cache.put(step, [each.untyped_storage() for each in self._weights.parameters])
+            self._graph_cache.put(step, [each.untyped_storage() for each in self._weights.reader.parameters])
 
     def _check_length(self, tokens: int) -> None:
         """The model's own `prepare_inputs_for_generation` drops a cache that was made for a short text."""
@@ -148,5 +155,5 @@ class Decoder:
             step.mask.fill_(True)
             step.mask[:, 0, 0, : held + 1].copy_(mask)
         if self._has_fixed_rope:
-            rotations.fill(step.rotations[held:], self._weights.rotary, arguments["position_ids"])
+            self._weights.rotary.fill(step.rotations[held:], step.embedded, arguments["position_ids"])
         return binding, step

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch import nn
 from ...patching.diversion import MARK, Mark, can_divert, divert
 from ...patching.marks import set_mark
 from ...patching.report import Generation
+from ...patching.stock_code import Skip
 from ..graph_cache import GraphCache
 from . import coverage
 from .coverage import NotCovered
@@ -54,13 +57,19 @@ def _foreseen_reason(model: nn.Module) -> str | None:
     return None
 
 
-def install(name: str, model: Any) -> Generation:
-    """Also on a model that is not covered now: hooks and adapters may go, and every call checks anew."""
+def install(name: str, model: Any, others: Callable[[Any], Mark]) -> Generation:
+    """Also on a model that is not covered now: hooks and adapters may go, and every call checks anew.
+
+    `others` makes the mark of the model's other methods, or raises `Skip`.
+    """
     owner = next(cls for cls in type(model).__mro__ if cls.__module__ == coverage.LOOP_SOURCE)
     if not can_divert(owner, "generate") or not coverage.is_loop_method(owner, "generate", decorated=True):
         return Generation(name, "an unfamiliar wrapper holds generate")
     if not isinstance(vars(model).get(MARK), GenerateMark):
-        set_mark(model, GenerateMark(divert(owner, "generate")))
+        mark = GenerateMark(divert(owner, "generate"))
+        with contextlib.suppress(Skip):
+            mark.next = others(model)
+        set_mark(model, mark)
     latest = vars(model)[MARK].kept(model, Kept).latest
     vars(latest).update(vars(Generation(name, _foreseen_reason(model))))
     return latest

@@ -34,6 +34,17 @@ class _Criteria:
         return verdicts
 
 
+def _runs_users_code(arguments: dict[str, Any]) -> bool:
+    """Between two steps, where it could change the model."""
+    return arguments.get("streamer") is not None or not all(
+        type(each).__module__.startswith("transformers.generation.")
+        and type(each).__call__.__module__.startswith("transformers.generation.")
+        and not any(map(callable, vars(each).values()))
+        for name in ("logits_processor", "stopping_criteria")
+        for each in (arguments[name], *arguments[name])
+    )
+
+
 class ModelProxy:
     """The model, but for the decoding steps of one call.
 
@@ -45,7 +56,7 @@ class ModelProxy:
         self, model: Any, graph_cache: GraphCache[Step], outcome: Generation, is_cache_given: bool
     ) -> None:
         self._model, self._graph_cache, self._outcome = model, graph_cache, outcome
-        self._is_cache_given = is_cache_given
+        self._is_cache_given, self._may_change = is_cache_given, True
         self._decoder: Decoder | None = None
         self._stand_in: static_cache.StandIn | None = None
 
@@ -62,6 +73,7 @@ class ModelProxy:
         self._model._prepare_cache_for_generation(config, arguments, *others)
 
     def _sample(self, input_ids: Tensor, **arguments: Any) -> Any:
+        self._may_change = _runs_users_code(arguments)
         # The next step starts before the host waits for the verdict, unless a streamer could then change
         # the weights under it.
         if arguments.get("streamer") is None and not arguments.get("synced_gpus"):
@@ -80,12 +92,14 @@ class ModelProxy:
             return outputs
         # Here the GPU is still busy with the prompt, which hides some of the checks.
         try:
-            check_step_arguments(arguments)
+            check_step_arguments(self._model, arguments)
             cache_name = next(name for name in CACHE_NAMES if name in arguments)
             cache = outputs[cache_name]
             self._decoder = Decoder(
                 self._model, cache, len(input_ids), self._graph_cache, self._outcome, self._is_cache_given
             )
+            if self._may_change:
+                self._decoder.watch_model()
             self._output_class, self._cache_field = type(outputs), {cache_name: cache}
         except NotCovered as reason:
             self._outcome.reason = str(reason)

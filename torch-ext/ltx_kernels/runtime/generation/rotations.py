@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,12 +11,22 @@ from torch import Tensor
 FIXED_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
 
 
-def is_fixed(rotary: Any) -> bool:
-    """Whether positions may be asked for ahead of their steps."""
-    return rotary.rope_type in FIXED_TYPES
+class Rotary(NamedTuple):
+    module: Any
+    layer_types: tuple[str, ...]  # those with tables of their own; empty if all layers share theirs
 
+    def is_fixed(self) -> bool:
+        """Whether positions may be asked for ahead of their steps."""
+        kind = self.module.rope_type
+        return all(each in FIXED_TYPES for each in [kind[name] for name in self.layer_types] or [kind])
 
-def fill(rows: Tensor, rotary: Any, position_ids: Tensor) -> None:
-    """`rows` is `[steps, 2, B, head_dim]`; its first step is at the last of `position_ids`."""
-    positions = position_ids[:, -1:].to(rows.device) + torch.arange(len(rows), device=rows.device)
-    rows.copy_(torch.stack(rotary(rows, positions)).permute(2, 0, 1, 3))
+    def frequencies(self) -> list[Tensor]:
+        return [getattr(self.module, f"{name}_inv_freq") for name in self.layer_types] or [
+            self.module.inv_freq
+        ]
+
+    def fill(self, rows: Tensor, like: Tensor, position_ids: Tensor) -> None:
+        """`rows` is `[steps, tables, 2, B, width]`; its first step is at the last of `position_ids`."""
+        positions = position_ids[:, -1:].to(rows.device) + torch.arange(len(rows), device=rows.device)
+        for own, kind in zip(rows.unbind(1), [(name,) for name in self.layer_types] or [()]):
+            own.copy_(torch.stack(self.module(like, positions, *kind)).permute(2, 0, 1, 3))

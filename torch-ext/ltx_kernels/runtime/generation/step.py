@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...fused.decoder import step_layer, step_logits
+from ...fused.decode_step import StepInputs, step_layer, step_logits
 from ...fused.residual import constant_gate
 from .weights import Weights
 
@@ -37,15 +37,23 @@ class Step:
         new = weights.embedding.new_zeros
         self.plan = plan
         self.embedded = new((plan.batch, weights.embedding.shape[1]))
-        self.length = new(1, dtype=torch.int32)  # of the cache, with the step's token
+        self.length = new(1, dtype=torch.int32)
         self.mask = new((plan.batch, 1, 1, plan.capacity), dtype=torch.bool) if plan.is_padded else None
-        self.rotations = new((plan.capacity, 2, plan.batch, weights.head_dim))  # cos and sin, by slot
-        self.rotation = new(self.rotations.shape[1:])
-        self.no_rotation = new((1, weights.head_dim)) + 1, new((1, weights.head_dim))
-        self.gates: dict[float, tuple[Any, Any]] = {1: (None, None)}  # by residual factor
+        tables = (len(weights.rotary.frequencies()), 2, plan.batch, weights.rotary_dim)  # cos and sin
+        self.rotations = new((plan.capacity, *tables), dtype=torch.float32)  # by slot
+        self.rotation = torch.zeros_like(self.rotations[0])
+        no_turn = self.rotation.new_zeros((1, weights.head_dim))
+        ropes: dict[Any, Any] = {
+            None: (no_turn + 1, no_turn),
+            **dict(enumerate(map(Tensor.unbind, self.rotation))),
+        }
+        gates: dict[float, Any] = {1: (None, None)}
         for factor in {layer.residual_factor for layer in weights.layers} - {1}:
             values, table, _ = constant_gate(self.embedded, factor)
-            self.gates[factor] = values[0], table
+            gates[factor] = values[0], table
+        self.inputs = StepInputs(
+            self.length.expand(plan.batch), self.mask, ropes, gates, new(self.embedded.shape[1])
+        )
         self.caches: list[Tensor] = []  # the first binding fills it
         self.graph: Any = None
 
@@ -54,17 +62,13 @@ class Step:
 
     def prepare(self, weights: Weights, tokens: Tensor, slot: int) -> None:
         """What takes PyTorch's kernels, which a graph of ours cannot hold."""
-        torch.index_select(weights.embedding, 0, tokens.to(self.embedded.device), out=self.embedded)
-        if weights.embedding_factor != 1:
-            self.embedded.mul_(weights.embedding_factor)
+        weights.embed(tokens, self.embedded)
         self.rotation.copy_(self.rotations[slot])
         self.length.fill_(slot + 1)
 
     def launch(self, weights: Weights) -> Tensor:
         """From what has been prepared to logits, `[B, 1, vocabulary]`."""
-        x, lengths = self.embedded, self.length.expand(self.plan.batch)
-        rotation = self.rotation.unbind()
+        x = self.embedded
         for layer, cache in zip(weights.layers, self.caches):
-            rope, gate = rotation if layer.has_rope else self.no_rotation, self.gates[layer.residual_factor]
-            x = step_layer(layer, x, rope, gate, cache.transpose(2, 3).unbind(), lengths, self.mask)
-        return step_logits(x, weights.norm, weights.head)[:, None]
+            x = step_layer(layer, x, cache.transpose(2, 3).unbind(), self.inputs)
+        return step_logits(x, weights.norm, weights.head, self.inputs.zeros)[:, None]

@@ -4,184 +4,159 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...dispatch import paths
-from ...dispatch.limits import VECTOR_BYTES
-from ...fused import NormSpec
-from ...fused.decoder import DecoderSpec, Parameters, StepLayer, StepNorm
+from ...fused.decode_step import NO_NORM, StepLayer
+from ...fused.decoder import DecoderSpec
 from ...fused.mlp import activation_of
 from ...ops import decode
-from ...patching.guards import are_alike, has_hooks, has_stock_code, is_stock_sdpa, mark_behind_hooks
-from ...patching.stock_code import qualified_name
+from ...patching.guards import has_stock_base, is_stock_sdpa
 from . import coverage
-from .coverage import NotCovered, require
-
-# The first call that asks for hidden states leaves hooks from here behind. They are idle in other calls.
-RECORDER_SOURCE = "transformers.utils.output_capturing"
+from .coverage import require
+from .reader import Reader
+from .rotations import Rotary
 
 
 def _fingerprint(value: object) -> object:
     if isinstance(value, tuple):
         return tuple(map(_fingerprint, value))
-    return (value.data_ptr(), value.shape) if isinstance(value, Tensor) else value
+    return (value.data_ptr(), value.shape, value.dtype) if isinstance(value, Tensor) else value
 
 
-def _number(holder: object, name: str) -> float:
+def _number(holder: object, name: str, absent: float = 1) -> float:
     """A factor that the family may not have."""
-    number = getattr(holder, name) if name else 1
+    number = getattr(holder, name) if name else absent
     require(isinstance(number, (int, float)), f"{name} is not a number")
     return number
 
 
-class Weights:
-    """Aliases of the parameters: they follow changes in place, and keep the memory of replaced ones."""
+def _softcap(holder: object, name: str) -> float:
+    """Zero for none."""
+    if not name or getattr(holder, name) is None:
+        return 0
+    require(_number(holder, name) > 0, f"{name} is not positive")
+    return _number(holder, name)
 
+
+class Weights:
     def __init__(self, model: Any) -> None:
-        self._model = model
-        self.modules: list[nn.Module] = []  # all that the stock step would call
-        self.parameters: list[Tensor] = []
-        names = map(qualified_name, reversed(type(model).__mro__))
-        self._prefix = next(name for name in names if name.endswith("ForCausalLM")).removesuffix(
-            "ForCausalLM"
-        )
-        self._stock(model, "ForCausalLM")
-        layers = list(model.model.layers)[: model.model.config.num_hidden_layers]
+        self.reader = read = Reader(model)
+        prefix, role = coverage.family_of(model)
+        body = read.stock(model, prefix + role, role).model
+        is_multimodal = role == coverage.MULTIMODAL
+        if is_multimodal:
+            body = read.stock(body, prefix + "Model", "MultimodalModel").language_model
+        config = body.config
+        layers = list(body.layers)[: config.num_hidden_layers]
         require(layers, "the model has no layers")
-        spec = self._patched(layers[0], DecoderSpec).spec
-        body = self._stock(model.model, "Model", spec.embedding_factor)
-        self.embedding_factor = _number(body, spec.embedding_factor)
-        self.logits_divisor = _number(model.config, spec.logits_divisor)
+        self._spec = spec = read.patched(layers[0], DecoderSpec).spec
+        read.stock(body, prefix + spec.body, "Model", spec.embedding_factor)
+        self._embedding_factor = _number(body, spec.embedding_factor)
+        self._logits_divisor = _number(model.config, spec.logits_divisor)
+        self._logits_softcap = 0 if is_multimodal else _softcap(model.config, spec.logits_softcap)
         self.short_context = getattr(model.config, spec.short_context, None)
-        self.rotary = self._stock(body.rotary_emb, "RotaryEmbedding")
-        table = self._plain(body.embed_tokens, nn.Embedding)
-        require(table.max_norm is None, "the embedding has a max_norm")
-        coverage.check_device(table.weight)
-        require(not paths.is_ruled_out(table), "its kernels FAILED in selftest()")
-        self.embedding = table.weight
-        self.embedding = self._alias(table, table.weight)
+        self._read_embedding(body.embed_tokens, spec.embedding and prefix + spec.embedding)
         width = self.embedding.shape[1]
         require(decode.supports_k(width), f"its kernels do not take a hidden size of {width}")
 
-        self.modules.append(body.layers)
-        self.layers = tuple(self._layer(index, layer, body.config) for index, layer in enumerate(layers))
+        layer_types = tuple(sorted(set(config.layer_types))) if spec.has_rope_by_type else ()
+        self.rotary = Rotary(
+            read.stock(body.rotary_emb, prefix + "RotaryEmbedding", "RotaryEmbedding"), layer_types
+        )
+        read.modules.append(body.layers)
+        read.containers += [config.layer_types] if spec.has_layer_types else []
         self.head_dim = getattr(layers[0], spec.attention).head_dim
         require(
             decode.supports_head_dim(self.head_dim), f"its kernels do not take a head_dim of {self.head_dim}"
         )
-        require(2 * len(self.rotary.inv_freq) == self.head_dim, "RoPE turns only a part of each head")
-        self.norm = self._norm(body.norm, width)
-        self.head = self._linear(model.lm_head)
+        self.rotary_dim, *others = {2 * len(each) for each in self.rotary.frequencies()}
+        fits = self.rotary_dim <= self.head_dim if spec.has_partial_rope else self.rotary_dim == self.head_dim
+        require(fits and not others, "RoPE's tables do not fit the heads")
+        self.layers = tuple(self._layer(index, layer, config) for index, layer in enumerate(layers))
+        self.norm, self.head = read.norm(body.norm, width), read.linear(model.lm_head)
 
     def fingerprint(self) -> object:
         """All of the model that a recorded step has built in. It holds no tensor."""
-        parts = (self.embedding, self.layers, self.norm, self.head, self.head_dim)
-        return _fingerprint(parts), self.embedding.dtype, self.embedding.device
+        parts = (self.embedding, self.layers, self.norm, self.head, self.head_dim, self.rotary_dim)
+        return _fingerprint(parts), self.rotary.layer_types, self.embedding.device
+
+    def embed(self, tokens: Tensor, out: Tensor) -> None:
+        torch.index_select(self.embedding, 0, tokens.to(out.device), out=out)
+        if self._embedding_scale is not None:
+            out.mul_(self._embedding_scale.to(out.dtype))
+        if self._embedding_factor != 1:
+            out.mul_(self._embedding_factor)
+
+    def finish(self, logits: Tensor) -> Tensor:
+        """What the model does after its head."""
+        if self._logits_softcap:
+            logits = (logits / self._logits_softcap).tanh_().mul_(self._logits_softcap)
+        return logits if self._logits_divisor == 1 else logits / self._logits_divisor
+
+    def _read_embedding(self, table: Any, class_name: str) -> None:
+        read = self.reader
+        if class_name:
+            read.stock(table, class_name, "ScaledEmbedding")
+            read.require(has_stock_base(table, nn.Embedding), table, "has a wrapped forward")
+        else:
+            read.plain(table, nn.Embedding)
+        require(table.max_norm is None, "the embedding has a max_norm")
+        coverage.check_device(table.weight)
+        require(not paths.is_ruled_out(table), "its kernels FAILED in selftest()")
+        read.like = table.weight
+        self.embedding = read.alias(table, table.weight)
+        self._embedding_scale = table.embed_scale if class_name else None
 
     def _layer(self, index: int, layer: Any, config: Any) -> StepLayer:
-        spec = self._patched(layer, DecoderSpec).spec
-        attn, mlp, width = getattr(layer, spec.attention), getattr(layer, spec.mlp), self.embedding.shape[1]
-        marks = self._patched(attn, DecoderSpec), self._patched(mlp, DecoderSpec)
+        read, spec, width = self.reader, self._spec, self.embedding.shape[1]
+        marks = [read.patched(layer, DecoderSpec)]
+        attn, mlp = getattr(layer, spec.attention), getattr(layer, spec.mlp)
+        marks += [read.patched(attn, DecoderSpec), read.patched(mlp, DecoderSpec)]
         require(all(mark.spec is spec for mark in marks), "a layer has parts of another family")
-        is_sdpa = marks[0].facts.is_sdpa(marks[0].facts.function(attn))
-        require(is_sdpa, f"the attention implementation is {attn.config._attn_implementation}")
+        facts = marks[1].facts
+        is_eager = facts.is_only_eager(facts.function(attn))
+        is_known = is_eager or facts.is_sdpa(facts.function(attn))
+        require(is_known, f"the attention implementation is {attn.config._attn_implementation}")
         require(is_stock_sdpa(), "scaled_dot_product_attention is replaced")
-        require(getattr(config, "is_causal", True), "attention is not causal")
+        require(coverage.is_causal(config), "attention is not causal")
         require(attn.layer_idx == index, "the layers are out of their order")
         require(not (attn.training and attn.attention_dropout), "attention has dropout")
         require(not (layer.training and layer.gradient_checkpointing), "gradient checkpointing is on")
-
-        head_norms = tuple(self._norm(getattr(attn, name), attn.head_dim) for name in spec.qkv.norms)
-        require(len({each.eps for each in head_norms}) < 2, "the norms of q and k differ in eps")
         window = spec.window and spec.window(attn)
-        # sdpa gets its window through the mask, and the model makes that from its config.
-        if hasattr(attn, "sliding_window") and hasattr(config, "layer_types"):
-            masked = config.sliding_window if config.layer_types[index] == "sliding_attention" else None
-            require(window == masked, "a layer's window is not its config's")
+        require(window == spec.masked_window(config, index), "a layer's window is not its config's")
         for dropout in (getattr(layer, name) for name in spec.dropouts):
-            self._require(not (self._plain(dropout, nn.Dropout).training and dropout.p), dropout, "is active")
+            read.require(not (read.plain(dropout, nn.Dropout).training and dropout.p), dropout, "is active")
         function = getattr(mlp, spec.activation)
-        activation = activation_of(self._plain(function, type(function)))
-        self._require(activation is not None, function, "is an unknown activation")
-        gate, up = self._projections(mlp, spec.glu, None)
-        require(len(gate[0]) % 8 == 0, "the MLP's width is no multiple of 8")
+        activation = activation_of(read.plain(function, type(function)))
+        read.require(activation is not None, function, "is an unknown activation")
+
+        qkv = read.projections(attn, spec.qkv.projections, spec.qkv.widths and spec.qkv.widths(attn))
+        head_norms = tuple(
+            read.norm(getattr(attn, name), len(linear.weight) if spec.qkv.norms_span_heads else attn.head_dim)
+            for name, linear in zip(spec.qkv.norms, qkv)
+        )
+        require(len({each[1:] for each in head_norms}) < 2, "the norms of q and k differ in eps")
+        glu = read.projections(mlp, spec.glu, None)
+        require(len(glu[0].weight) % 8 == 0, "the MLP's width is no multiple of 8")
+        norms, post_norms = [
+            tuple(read.norm(getattr(layer, name), width) for name in names) or (NO_NORM, NO_NORM)
+            for names in (spec.norms, spec.post_norms)
+        ]
+        rope = self.rotary.layer_types.index(config.layer_types[index]) if spec.has_rope_by_type else 0
         return StepLayer(
-            self._norm(getattr(layer, spec.attention_norm), width),
-            self._projections(attn, spec.qkv.projections, spec.qkv.widths and spec.qkv.widths(attn)),
-            head_norms,
-            not spec.has_rope or bool(getattr(attn, spec.has_rope)),
+            norms,
+            post_norms,
+            qkv,
+            head_norms or (NO_NORM, NO_NORM),
+            rope if not spec.has_rope or getattr(attn, spec.has_rope) else None,
             attn.scaling,
+            _softcap(attn, spec.softcap) if is_eager else 0,  # sdpa has none
             window or 0,
-            self._linear(getattr(attn, spec.out)),
-            self._norm(getattr(layer, spec.mlp_norm), width),
-            gate,
-            up,
+            read.linear(getattr(attn, spec.out)),
+            glu,
             activation or 0,
-            self._linear(getattr(mlp, spec.down)),
+            read.linear(getattr(mlp, spec.down)),
             _number(layer, spec.residual_factor),
         )
-
-    def _projections(self, owner: Any, names: tuple[str, ...], widths: Any) -> tuple[Parameters, ...]:
-        """One layer stands for several of these widths, or for two halves."""
-        layers = [self._linear(getattr(owner, name)) for name in names]
-        if len(layers) > 1:
-            return tuple(layers)
-        weight, bias = layers[0]
-        widths = widths or [len(weight) // 2] * 2
-        fits = sum(widths) == len(weight) and not any(each % 8 for each in widths)
-        self._require(fits, getattr(owner, names[0]), "does not split into multiples of 8")
-        return tuple(zip(weight.split(widths), [None] * len(widths) if bias is None else bias.split(widths)))
-
-    def _linear(self, module: Any) -> Parameters:
-        bias = self._plain(module, nn.Linear).bias
-        return self._alias(module, module.weight), None if bias is None else self._alias(module, bias)
-
-    def _norm(self, module: Any, width: int) -> StepNorm:
-        spec = self._patched(module, NormSpec).spec
-        self._require(spec == NormSpec(spec.eps, promotes=True), module, "is another kind of norm")
-        weight = self._alias(module, module.weight)
-        self._require(weight.shape == (width,), module, "has a weight of another shape")
-        return StepNorm(weight, getattr(module, spec.eps))
-
-    def _alias(self, module: nn.Module, parameter: Tensor) -> Tensor:
-        self._require(
-            are_alike(self.embedding, parameter), module, "has another dtype, device or tensor type"
-        )
-        is_aligned = parameter.is_cpu or parameter.data_ptr() % VECTOR_BYTES == 0
-        self._require(parameter.is_contiguous() and is_aligned, module, "is strided or misaligned")
-        self.parameters.append(parameter)
-        return parameter.detach()
-
-    def _stock(self, module: nn.Module, ending: str, reads: str = "") -> Any:
-        self._visit(module)
-        coverage.check_forward(module, self._prefix, ending, reads)
-        self._require(
-            coverage.has_unwrapped_forward(module, self._model.dtype), module, "has a wrapped forward"
-        )
-        return module
-
-    def _plain(self, module: nn.Module, cls: type) -> Any:
-        self._visit(module)
-        self._require(type(module) is cls, module, "is adapted, quantised or replaced")
-        self._require(has_stock_code(module), module, "has a wrapped forward")
-        return module
-
-    def _patched(self, module: nn.Module, kind_of_spec: type) -> Any:
-        self._visit(module)
-        mark = mark_behind_hooks(module)
-        self._require(
-            mark is not None and type(mark.spec) is kind_of_spec, module, "is wrapped or not patched"
-        )
-        return mark
-
-    def _visit(self, module: nn.Module) -> None:
-        is_hooked = has_hooks(module, but_its_forward_hooks=True) or any(
-            getattr(hook, "__module__", None) != RECORDER_SOURCE for hook in module._forward_hooks.values()
-        )
-        self._require(not is_hooked, module, "has hooks or is compiled")
-        self.modules.append(module)
-
-    def _require(self, holds: bool, module: nn.Module, fault: str) -> None:
-        if not holds:
-            name = next((name for name, each in self._model.named_modules() if each is module), "")
-            raise NotCovered(f"{name or 'the model'} {fault}")

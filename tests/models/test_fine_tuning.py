@@ -1,0 +1,283 @@
+"""LoRAs are trained in our GEMMs, with autocast or not, and a language model's loss holds no fp32 logits."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model, inject_adapter_in_model
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import Trainer, TrainingArguments
+
+from tests.accuracy import assert_model_accurate
+from tests.gpu_checks import gpu_half, is_hopper
+from tests.models.smollm2 import language_model_of_slice
+from tests.models.subjects import Llama, Ltx, OurOps, patched_copy
+from tests.models.workflows import assert_gradients_match, each_subject, gradients
+
+LLAMA = Llama()
+
+
+def with_lora(model, layers, name="default", fp32=True, **options):
+    torch.manual_seed(len(name))
+    inject_adapter_in_model(
+        LoraConfig(
+            target_modules=list(layers), init_lora_weights=False, **{"r": 4, "lora_alpha": 6, **options}
+        ),
+        model,
+        name,
+    )
+    for parameter in model.parameters():
+        parameter.data = parameter.data.float() if fp32 and parameter.requires_grad else parameter.data
+    return model
+
+
+def seeded_gradients(subject, model, device, dtype=None):
+    model.zero_grad()
+    torch.manual_seed(5)
+    with torch.autocast(device, dtype, enabled=dtype is not None):
+        output = subject.run(model.train(), device)
+    output.float().sin().sum().backward()
+    return output.detach(), torch.cat(
+        [each.grad.flatten() for each in model.parameters() if each.requires_grad]
+    )
+
+
+@each_subject
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_several_adapters_on_some_layers(k, subject, dropout):
+    stock = with_lora(subject.build("cpu"), subject.lora_targets[1:], lora_dropout=dropout)
+    with_lora(stock, subject.lora_targets[2:5], "second", r=9, use_rslora=True)
+    for layer in stock.modules():
+        if hasattr(layer, "lora_A"):
+            layer.set_adapter(["default", "second"])
+    with OurOps() as ops:
+        result = seeded_gradients(subject, patched_copy(k, stock), "cpu")
+    torch.testing.assert_close(result, seeded_gradients(subject, stock, "cpu"), rtol=1e-3, atol=1e-3)
+    assert ops.counts["linear_qkv"] == 2
+
+
+@each_subject
+@pytest.mark.parametrize(("autocast", "fp32"), [(True, True), (False, True), (False, False)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_sixteen_bits_are_as_close_to_fp32_as_stock(k, where, subject, autocast, fp32, dtype):
+    stock = with_lora(subject.build(where, dtype), subject.lora_targets, fp32=fp32)
+    ours, cast = patched_copy(k, stock), dtype if autocast else None
+    with OurOps() as ops:
+        results = [seeded_gradients(subject, ours, where, cast)]
+    results += [
+        seeded_gradients(subject, stock, where, cast),
+        seeded_gradients(subject, stock.float(), where),
+    ]
+    for each in zip(*results, strict=True):
+        assert_model_accurate(*each)
+    assert (ops.counts["linear_qkv"], ops.counts["norm_rope_qk"]) == (2, 2)
+
+
+@each_subject
+@pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32], ids=str)
+def test_every_module_sees_the_stock_dtypes_under_autocast(k, device, subject, weights):
+    def dtypes(model, name):
+        seen = []
+
+        def note(module, inputs, keywords, output):
+            seen.extend(
+                each.dtype
+                for each in torch.utils._pytree.tree_leaves((inputs, keywords, output))
+                if torch.is_tensor(each)
+            )
+
+        with (
+            model.get_submodule(name).register_forward_hook(note, with_kwargs=True),
+            torch.autocast(device, torch.bfloat16),
+        ):
+            subject.run(model, device)
+        return sorted(seen, key=str)
+
+    stock = subject.build(device, weights)
+    ours = patched_copy(k, stock)
+    for name, _ in stock.named_modules():
+        if ".1." in f"{name}." or "." not in name:
+            assert dtypes(ours, name) == dtypes(stock, name), name
+
+
+@each_subject
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_with_dropout_and_accumulation(k, subject, reentrant):
+    stock = with_lora(subject.build("cpu"), subject.lora_targets, lora_dropout=0.2)
+    if isinstance(subject, Ltx):
+        stock.proj_in.requires_grad_()
+        stock.enable_gradient_checkpointing(
+            lambda block, *inputs: torch.utils.checkpoint.checkpoint(block, *inputs, use_reentrant=reentrant)
+        )
+    results = []
+    for model in (patched_copy(k, stock), stock):
+        if isinstance(subject, Llama):
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        torch.manual_seed(0)
+        for length in (2, 3):
+            subject.run(model.train(), "cpu", length).sin().mean().backward()
+        results.append({name: each.grad for name, each in model.named_parameters()})
+    assert_gradients_match(*results)
+
+
+def test_a_frozen_matrix_gets_no_gradient_and_a_trained_base_gets_its_own(k):
+    stock = with_lora(LLAMA.build("cpu"), LLAMA.lora_targets[1:])
+    attention = stock.model.layers[1].self_attn
+    (
+        attention.q_proj.requires_grad_(),
+        attention.k_proj.lora_A.requires_grad_(False),
+        attention.o_proj.requires_grad_(),
+    )
+    assert_gradients_match(*(gradients(LLAMA, each, "cpu") for each in (patched_copy(k, stock), stock)))
+
+
+def test_second_derivatives(k):
+    stock, results = with_lora(LLAMA.build("cpu"), LLAMA.lora_targets), []
+    for model in (patched_copy(k, stock), stock):
+        trained, tokens = [each for each in model.parameters() if each.requires_grad], LLAMA.prompt("cpu")
+        with sdpa_kernel(SDPBackend.MATH):
+            first = torch.autograd.grad(model(tokens, labels=tokens).loss, trained, create_graph=True)
+        results.append(torch.autograd.grad(sum(each.square().sum() for each in first), trained))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "case", ["plain", "ignored", "count", "shifted", "all ignored", "tuple", "own function"]
+)
+def test_the_loss(k, device, case):
+    stock, tokens = LLAMA.build(device).requires_grad_(), LLAMA.prompt(device)
+    options = {
+        "labels": tokens.masked_fill(
+            tokens < (256 if case == "all ignored" else 60), 7 if case == "ignored" else -100
+        ),
+        **{
+            "ignored": {"ignore_index": 7},
+            "count": {"num_items_in_batch": torch.tensor(100)},
+            "shifted": {"shift_labels": tokens.flip(1)},
+            "tuple": {"return_dict": False},
+        }.get(case, {}),
+    }
+    ours, results = patched_copy(k, stock), []
+    for model in (ours, stock):
+        if case == "own function":
+            model.loss_function = lambda logits, labels, **_: logits.square().mean()
+        with OurOps() as ops:
+            output = model(tokens, **options)
+        assert ops.counts["cross_entropy"] == (model is ours and case != "own function")
+        (output[0] + output[1].sin().mean()).backward()
+        results.append(
+            (output[0], output[1], model.lm_head.weight.grad, model.model.embed_tokens.weight.grad)
+        )
+        results[-1] += (float(len(output)),)
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+def test_backward_keeps_less_than_half_of_what_stock_does(k):
+    def saved_bytes(model):
+        storages, tokens = {}, LLAMA.prompt("cpu", 9)
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: storages.setdefault(x.untyped_storage(), x), lambda x: x
+        ):
+            model(tokens, labels=tokens)
+        own = {each.untyped_storage() for each in model.parameters()}
+        return sum(each.nbytes() for each in storages.keys() - own)
+
+    stock = with_lora(LLAMA.build("cpu", torch.bfloat16), LLAMA.lora_targets).train()
+    assert saved_bytes(patched_copy(k, stock)) < 0.5 * saved_bytes(stock)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
+def test_trainer(k, tmp_path, precision):
+    device = "cuda" if precision == "fp16" else "cpu"
+    base = LLAMA.build(device, {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32))
+    stock, losses = (
+        get_peft_model(base, LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")),
+        [],
+    )
+    data = [
+        {"input_ids": each, "labels": each.masked_fill(each < 50, -100)}
+        for each in torch.randint(256, (8, 24))
+    ]
+    for model in (patched_copy(k, stock), stock):
+        arguments = TrainingArguments(
+            tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=2, max_steps=6,
+            learning_rate=1e-2, logging_steps=1, save_strategy="no", use_cpu=device == "cpu",
+            bf16=precision == "bf16", fp16=precision == "fp16",
+        )  # fmt: skip
+        trainer = Trainer(model, arguments, train_dataset=data)
+        with OurOps() as ops:
+            trainer.train()
+        assert ops.counts["cross_entropy_backward"] == (0 if model is stock else 12)
+        losses.append([each["loss"] for each in trainer.state.log_history if "loss" in each])
+        trainer.accelerator.state._reset_state(reset_partial_state=True)
+    assert losses[0][-1] < losses[0][0] - 0.1
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3 if precision == "fp32" else 1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("head_dim", "kv_heads", "causal", "keys"), [(64, 4, False, 333), (128, 2, True, 200), (64, 1, True, 200)]
+)
+def test_our_attention_with_cudnns_backward(k, head_dim, kv_heads, causal, keys):
+    def run(attend, dtype):
+        own = [each.to(dtype).requires_grad_() for each in inputs]
+        out = attend(*own)
+        return out, *torch.autograd.grad(out, own, grad.to(dtype))
+
+    def sdpa(*heads):
+        heads = [each.transpose(1, 2) for each in heads]
+        return torch.nn.functional.scaled_dot_product_attention(
+            *heads, is_causal=causal, scale=0.2, enable_gqa=True
+        ).transpose(1, 2)
+
+    if not is_hopper():
+        pytest.skip("needs a Hopper GPU")
+    shapes = [(2, 200, 4, head_dim), *[(2, keys, kv_heads, head_dim)] * 2, (2, 200, 4, head_dim)]
+    *inputs, grad = [torch.randn(shape, device="cuda").bfloat16().float() for shape in shapes]
+    backward, narrow = k.fused.attention_backward, [each.bfloat16() for each in inputs]
+    assert not backward.supports(*narrow, 0.2, causal)  # cuDNN is switched off
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        assert backward.supports(*narrow, 0.2, causal)
+        results = [
+            run(lambda *heads: backward.attention_with_gradients(*heads, 0.2, causal), torch.bfloat16),
+            run(sdpa, torch.bfloat16),
+        ]
+    for each in zip(*results, run(sdpa, torch.float64), strict=True):
+        assert_model_accurate(*each)
+
+
+@pytest.mark.gpu
+def test_200_steps_on_smollm2s_layers_are_as_close_as_two_attention_backends(k):
+    def losses(model, backend):
+        optimizer = torch.optim.AdamW(
+            [each for each in model.parameters() if each.requires_grad], lr=3e-4, fused=True
+        )
+        history = []
+        with sdpa_kernel(backend):
+            for batch in batches:
+                with torch.autocast("cuda", gpu_half()):
+                    history.append(model.train()(batch, labels=batch, use_cache=False).loss)
+                history[-1].backward()
+                optimizer.step(), optimizer.zero_grad()
+        return torch.stack(history).detach()
+
+    if not is_hopper():
+        pytest.skip("needs a Hopper GPU")
+    base = language_model_of_slice("cuda", gpu_half())
+    base.lm_head.weight = torch.nn.Parameter(0.05 * torch.randn_like(base.lm_head.weight))
+    stock = get_peft_model(base, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"))
+    batches = (
+        torch.randint(base.config.vocab_size, (200, 8, 1)) + torch.arange(128)
+    ).cuda() % base.config.vocab_size
+    ours, other = patched_copy(k, stock), copy.deepcopy(stock)
+    with OurOps() as ops, sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        ours(batches[0], labels=batches[0])
+    assert (ops.counts["attention"], ops.counts["linear_qkv"], ops.counts["cross_entropy"]) == (2, 2, 1)
+    expected = losses(stock, SDPBackend.CUDNN_ATTENTION)
+    gaps = [
+        (losses(*each) - expected).abs().mean().item()
+        for each in ((ours, SDPBackend.CUDNN_ATTENTION), (other, SDPBackend.MATH))
+    ]
+    print("first, last, gaps:", expected[0].item(), expected[-1].item(), gaps)
+    assert expected[-10:].mean() < expected[0] / 2
+    assert gaps[0] <= 2 * gaps[1]
