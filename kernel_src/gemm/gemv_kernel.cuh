@@ -6,7 +6,7 @@
 // factor, or the two that RoPE turns.
 //
 // 8-bit weights are widened in registers, and their scales enter in the epilogue. They take any M, 16 rows to
-// a block: neighbouring blocks find the weights in L2.
+// a block: neighbouring blocks find the weights in L2. Widening leaves no time for a norm.
 #pragma once
 
 #include "device/reduce.cuh"
@@ -118,6 +118,13 @@ struct WarpSums {
     }
   }
 
+  __device__ __forceinline__ void store_transposed(const float (&acc)[2][4]) {
+    const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+    for (int i = 0; i < kTileM / 4; ++i)
+      pairs[i / 2 * 8 + lane % 4 * 2 + i % 2][lane / 4] = {acc[i / 2][i % 2], acc[i / 2][2 + i % 2]};
+  }
+
   __device__ __forceinline__ Floats<2> at(int m_idx, int row) const {
     return {pairs[m_idx][row].x, pairs[m_idx][row].y};
   }
@@ -170,7 +177,8 @@ struct GemvThread {
   Packed<T, 8> weights[kSteps][2];
   Inputs inputs[kInputSteps][kParts];
   float inverse_rms[kMTiles];
-  // For each group, [m][n] as mma.sync lays them out. The diagonal of x x^T holds the sums of squares.
+  // As mma.sync lays them out: [m][n] for each group, or with 8 bits [n][m] for each tile along M. The
+  // diagonal of x x^T holds the sums of squares.
   float acc[2][4] = {}, grams[kMTiles][4] = {};
 
   __device__ __forceinline__ static int column_of(int step) {
@@ -253,6 +261,20 @@ struct GemvThread {
     }
   }
 
+  // Widened weights land in any registers, so both groups can be the 16 rows of one MMA.
+  template <class Widen>
+  __device__ __forceinline__ void multiply_widened(int step, int part, Widen widen) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t first = weights[step][0].words[2 * part + i],
+                     second = weights[step][1].words[2 * part + i];
+      const uint32_t rows[4] = {widen(first, 0), widen(second, 0), widen(first, 1), widen(second, 1)};
+#pragma unroll
+      for (int tile = 0; tile < kMTiles; ++tile)
+        ptx::mma<T>(acc[tile], rows, inputs[step % kInputSteps][part].x[tile].words + 2 * i);
+    }
+  }
+
   // `widen` takes four bytes and the index of a pair.
   template <class Widen>
   __device__ __forceinline__ void run(int warp_columns, Widen widen) {
@@ -260,18 +282,13 @@ struct GemvThread {
     for (int column = 0; column < warp_columns; column += kLoopK) {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
+        if constexpr (kEightBit) {
 #pragma unroll
-        for (int part = 0; part < kParts; ++part) {
-          Inputs& own = inputs[step % kInputSteps][part];
-          if constexpr (kNormed) normalize(own);
+          for (int part = 0; part < kParts; ++part) multiply_widened(step, part, widen);
+        } else {
+          if constexpr (kNormed) normalize(inputs[step][0]);
 #pragma unroll
-          for (int group = 0; group < 2; ++group) {
-            Packed<T, 8> wide = weights[step][group];
-#pragma unroll
-            for (int i = 0; i < 4 * kEightBit; ++i)
-              wide.words[i] = widen(weights[step][group].words[2 * part + i / 2], i % 2);
-            multiply(acc[group], own, wide);
-          }
+          for (int group = 0; group < 2; ++group) multiply(acc[group], inputs[step][0], weights[step][group]);
         }
         load_weights(column, step + kSteps);
         load_inputs(column, step + kInputSteps);
@@ -297,11 +314,10 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
 
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
   const int own_row = lane / 4;  // of each group, and of each tile along M
-  const uint32_t m_tiles = kEightBit && kMTiles > 1 && !kNormed ? ceil_div(p.m, kTileM) : 1;
+  const uint32_t m_tiles = kEightBit && kMTiles > 1 ? ceil_div(p.m, kTileM) : 1;
   const int m_start = blockIdx.x % m_tiles * kTileM;
   const RowGroups groups(p, blockIdx.x / m_tiles);
 
-  // Only as far as L2: the kernel before this one may still be writing the weights.
   ptx::pdl_launch_dependents();
   if (lane < 2 * kGroupRows / kWarps && blockIdx.x < prefetch.first_wave) {
     const int row = warp + lane * kWarps;
@@ -325,9 +341,10 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
   for (int tile = 0; tile < kMTiles; ++tile) thread.x_rows[tile] = row_of<T>(p.x, own_m(tile)) + own_column;
   thread.norm_row = static_cast<const T*>(p.norm.weight) + own_column;
 
-  ptx::pdl_wait();
+  if (!p.has_settled_weights) ptx::pdl_wait();
 #pragma unroll
   for (int step = 0; step < Thread::kSteps; ++step) thread.load_weights(0, step);
+  ptx::pdl_wait();
   if (warp * kWarpSize < p.lora.rank) {
     float adapted[2][4] = {};
     thread.project_adapters(adapted, groups, m_start);
@@ -359,7 +376,7 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
     thread.run(p.k - warp_column, [](uint32_t bytes, int pair) { return widen_int8_pair<T>(bytes, pair); });
   }
 
-  warp_acc[warp].store(thread.acc);
+  kEightBit ? warp_acc[warp].store_transposed(thread.acc) : warp_acc[warp].store(thread.acc);
 #pragma unroll
   for (int tile = 0; tile < kMTiles; ++tile) {
     const float* gram = thread.grams[tile] + 2 * tile;
@@ -390,13 +407,13 @@ Status launch_gemv(const DecodeParams& p, const DeviceFacts& device, Stream stre
       std::max(budget / blocks / kVectorBytes * kVectorBytes, int{Tiles::kPrefetchRowBytes}), row_bytes);
   prefetch.blocks =
       std::min(shape.grid.x, int64_t{blocks} * row_bytes <= budget ? shape.grid.x : prefetch.first_wave);
-  return dispatch_bool(p.norm.weight, [&](auto normed) {
-    return dispatch_bool(p.has_8_bit_weights(), [&](auto eight_bit) {
-      constexpr bool kNormed = decltype(normed)::value, kEightBit = decltype(eight_bit)::value;
-      return p.m <= 8 ? launch<gemv<T, Tiles, 1, kNormed, kEightBit>>(shape, stream, p, prefetch)
-                      : launch<gemv<T, Tiles, 2, kNormed, kEightBit>>(shape, stream, p, prefetch);
-    });
-  });
+  const auto run = [&](auto normed, auto eight_bit) {
+    constexpr bool kNormed = decltype(normed)::value, kEightBit = decltype(eight_bit)::value;
+    return p.m <= 8 ? launch<gemv<T, Tiles, 1, kNormed, kEightBit>>(shape, stream, p, prefetch)
+                    : launch<gemv<T, Tiles, 2, kNormed, kEightBit>>(shape, stream, p, prefetch);
+  };
+  if (p.has_8_bit_weights()) return run(std::false_type{}, std::true_type{});
+  return dispatch_bool(p.norm.weight, [&](auto normed) { return run(normed, std::false_type{}); });
 }
 
 }  // namespace

@@ -61,14 +61,29 @@ Plan plan_mma(const Params& p, const DeviceFacts& device) {
   return best;
 }
 
-Plan plan_split(const Params& p, const DeviceFacts& device) {
-  Plan best;
+struct CostedPlan {
+  Plan plan;
+  int64_t cost = std::numeric_limits<int64_t>::max();  // in the units of `unit_cost`
+};
+
+CostedPlan plan_split(const Params& p, const DeviceFacts& device) {
+  constexpr int kPerTile = 76, kMergePerRow = 12;
+  constexpr int kMaxWaves = 2;  // where the persistent kernel competes, which hides its epilogues
+  CostedPlan best;
   for_each_split_tiles([&](auto tiles) {
     using Tiles = decltype(tiles);
-    if (best.tile_m >= p.m) return;
-    const int splits =
-        std::clamp(std::min(device.multiprocessors * 7 / 8 / n_tiles(p), ceil_div(p.k, kTileK) / 2), 1, 6);
-    best = {Kernel::kSplitK, false, Tiles::kTileM, Tiles::kSharedBytes, Tiles::kStages, false, splits};
+    for (const int splits : {1, 2, 3, 4, 6, kMaxSplits}) {
+      // A cluster lies within one GPC, so larger ones leave SMs over.
+      const int eighths = splits <= 2 ? 8 : splits == 6 ? 6 : 7;
+      const int clusters = device.multiprocessors * eighths / 8 / splits, k_tiles = ceil_div(p.k, kTileK);
+      if (splits > k_tiles || clusters == 0) break;
+      const int64_t waves = ceil_div(int64_t{ceil_div(p.m, Tiles::kTileM)} * n_tiles(p), clusters);
+      const int64_t cost = waves * (int64_t{ceil_div(k_tiles, splits)} * (Tiles::kTileM + kPerTile) +
+                                    (splits > 1) * kMergePerRow * Tiles::kTileM);
+      if (cost >= best.cost || (p.m > kMaxDecodeM && waves > kMaxWaves)) continue;
+      best = {{Kernel::kSplitK, false, Tiles::kTileM, Tiles::kSharedBytes, Tiles::kStages, false, splits},
+              cost};
+    }
   });
   return best;
 }
@@ -80,23 +95,23 @@ Plan plan_tiles(const P& p, const DeviceFacts& device) {
     return plan_tcgen05(p, device);
   if (device.arch != 90 || !has_aligned_outputs(p)) return plan_mma(p, device);
 
-  if (!kIsScaled<P> && p.m <= 256) return plan_split(p, device);
-
-  Plan best;
-  int64_t least = std::numeric_limits<int64_t>::max();
+  constexpr int kMaxSplitM = 1024;  // but for an adapter's down-projection, which is one tile wide
+  const bool may_split = !kIsScaled<P> && (p.m <= kMaxSplitM || n_tiles(p) == 1);
+  CostedPlan best = may_split ? plan_split(p, device) : CostedPlan{};
+  if (may_split && p.m <= kMaxDecodeM) return best.plan;
   for_each_wgmma_tiles<P>([&](auto tiles) {
     using Tiles = decltype(tiles);
     const int64_t units =
         int64_t{ceil_div(p.m, kConsumersPerStage<Tiles> * Tiles::kTileM)} * ceil_div(n_tiles(p), kUnitTiles);
     const int64_t waves = ceil_div(units, device.multiprocessors / kCluster);
     const int64_t cost = waves * unit_cost<Tiles>(p);
-    if (cost >= least || (Tiles::kTileM == kSingleWaveTileM && waves > 1)) return;
-    least = cost;
-    best = {Kernel::kWgmma, false,
-            Tiles::kTileM,  wgmma_shared_bytes<Tiles, kIsScaled<P>>(),
-            Tiles::kStages, Tiles::kCooperative};
+    if (cost >= best.cost || (Tiles::kTileM == kSingleWaveTileM && waves > 1)) return;
+    best.cost = cost;
+    best.plan = {Kernel::kWgmma, false,
+                 Tiles::kTileM,  wgmma_shared_bytes<Tiles, kIsScaled<P>>(),
+                 Tiles::kStages, Tiles::kCooperative};
   });
-  return best;
+  return best.plan;
 }
 
 }  // namespace

@@ -56,15 +56,6 @@ struct SplitLinear {
   const int first_k_tile = (base_k_tiles + lora.k_tiles) * split / splits;
   const int end_k_tile = (base_k_tiles + lora.k_tiles) * (split + 1) / splits;
 
-  // Only as far as L2: the kernel before this one may still be writing the weights.
-  __device__ __forceinline__ void prefetch_weights() const {
-    const int k_tile = first_k_tile + threadIdx.x % kWarpSize / 2, half = threadIdx.x % 2;
-    const int end = min(min(end_k_tile, base_k_tiles), first_k_tile + Tiles::kPrefetchTiles);
-    if (k_tile < end && tile.has_rows(p, half))
-      ptx::tma_prefetch(maps.weights[tile.projection_of(p, half)],
-                        {k_tile * kTileK, tile.first_row_of(p, half), 0, 0});
-  }
-
   // One thread. A half past the end of N is left as it is.
   __device__ __forceinline__ void produce() const {
     const int halves = 1 + tile.has_rows(p, 1);
@@ -83,9 +74,8 @@ struct SplitLinear {
         const CUtensorMap& weights = is_lora ? lora.weight : maps.weights[projection];
         const int4 box{column + is_lora * lora.weight_columns[projection],
                        tile.first_row_of(p, half) + is_lora * lora.weight_rows[projection], 0, 0};
-        Tiles::kReadsOnce&& p.m <= kTileM
-            ? ptx::tma_load_once(stage.weights[half].address(), weights, box, full)
-            : ptx::tma_load(stage.weights[half].address(), weights, box, full);
+        p.m <= kTileM ? ptx::tma_load_once(stage.weights[half].address(), weights, box, full)
+                      : ptx::tma_load(stage.weights[half].address(), weights, box, full);
       }
       ptx::tma_load(stage.x.address(), is_lora ? lora.x : maps.x,
                     {column + is_lora * lora.x_columns[tile.output], tile.m_start, 0, 0}, full);
@@ -178,17 +168,18 @@ struct SplitLinear {
 };
 
 template <class T, class Tiles>
-__global__ __launch_bounds__(SplitLinear<T, Tiles>::kThreads, Tiles::kBlocks) void split_linear(
-    const __grid_constant__ Params p, const __grid_constant__ TensorMaps maps,
-    const __grid_constant__ LoraTiles lora, const __grid_constant__ TileScheduler scheduler,
-    const uint32_t splits) {
+__global__ __launch_bounds__(SplitLinear<T, Tiles>::kThreads,
+                             1) void split_linear(const __grid_constant__ Params p,
+                                                  const __grid_constant__ TensorMaps maps,
+                                                  const __grid_constant__ LoraTiles lora,
+                                                  const __grid_constant__ TileScheduler scheduler,
+                                                  const uint32_t splits) {
   using Block = SplitLinear<T, Tiles>;
   const Block block{p, maps, lora, scheduler, splits, swizzled_shared<typename Block::Shared>()};
   const int warp =
       __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);  // tells the compiler that it is uniform
 
   ptx::pdl_launch_dependents();
-  if (warp == kConsumerWarps) block.prefetch_weights();
   if (threadIdx.x == 0) {
     ptx::prefetch_tensor_map(maps.x);
     block.shared.pipeline.init(1, kConsumerWarps);
@@ -207,9 +198,7 @@ template <class T, class Tiles>
 Status launch_split(const Params& p, uint32_t splits, Stream stream) {
   TensorMaps maps;
   LoraTiles lora;
-  Box weights{kHalfN};
-  weights.fetches_ahead = Tiles::kFetchesAhead;
-  Status status = make_maps(&maps, p, {Tiles::kTileM, weights, 0});
+  Status status = make_maps(&maps, p, {Tiles::kTileM, kHalfN, 0});
   if (status.ok()) status = lora.describe(p, Tiles::kTileM);
   if (!status.ok()) return status;
   const TileScheduler scheduler(p, Tiles::kTileM, Tiles::kGroupTiles);

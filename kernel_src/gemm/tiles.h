@@ -87,15 +87,13 @@ constexpr int wgmma_shared_bytes() {
 }
 
 // For Hopper's split-K kernel. A block has its SM to itself: clusters of smaller ones land unevenly.
-template <int kTileM_, int kBlocks_ = 1, bool kAhead = true, bool kOnce = true, int kPrefetch = 8>
+template <int kTileM_>
 struct SplitTiles {
-  static constexpr int kTileM = kTileM_, kBlocks = kBlocks_;
-  static constexpr bool kFetchesAhead = kAhead, kReadsOnce = kOnce;
-  static constexpr int kStageBytes = 2 * kTileK * (kTileN + kTileM);
-  static constexpr int kStages = (224 << 10) / kBlocks / kStageBytes;
-  static constexpr int kPrefetchTiles = kPrefetch;  // along K, before the prior kernel has finished
+  static constexpr int kTileM = kTileM_;
+  static constexpr int kPipelineBytes = 224 << 10, kBarrierBytes = 256;
+  static constexpr int kStages = kPipelineBytes / (2 * kTileK * (kTileN + kTileM));
   static constexpr int kGroupTiles = 8;
-  static constexpr int kSharedBytes = (224 << 10) / kBlocks + 256;
+  static constexpr int kSharedBytes = kPipelineBytes + kBarrierBytes;
 };
 
 constexpr int kMaxSplits = 8;

@@ -42,7 +42,7 @@ void show_observer(void (*kernel)(Parameters...), const cudaLaunchConfig_t& conf
   launch_observer->observe(reinterpret_cast<const void*>(kernel), config, arguments);
 }
 
-// Every kernel calls ptx::pdl_wait() before it touches global memory, so its launch may
+// Every kernel calls ptx::pdl_wait() before it touches memory that a launch may write, so its launch may
 // overlap the tail of the kernel before it.
 template <auto kKernel, class... Args>
 Status launch(const LaunchShape& shape, Stream stream, const Args&... args) {

@@ -16,7 +16,6 @@ struct MappedTensor {
 // Its sizes in dimensions 1 to 3. It arrives as rows of 64 values, swizzled for wgmma.
 struct Box {
   cuuint32_t rows, planes, volumes;
-  bool fetches_ahead = false;  // a miss in L2 also brings the next box's part of its row
 
   Box(int rows, int planes = 1, int volumes = 1) : rows(rows), planes(planes), volumes(volumes) {}
 };
@@ -37,11 +36,9 @@ inline Status make_tensor_map(CUtensorMap* map, const MappedTensor& tensor, Box 
   const cuuint32_t box[4] = {64, shape.rows, shape.planes, shape.volumes};
   const cuuint32_t steps[4] = {1, 1, 1, 1};
   const auto attempt = [&] {
-    return encode(
-        map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(tensor.data), sizes, strides, box, steps,
-        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-        shape.fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(tensor.data), sizes, strides, box,
+                  steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = attempt();
   if (int device = 0; result == CUDA_ERROR_INVALID_CONTEXT && cudaGetDevice(&device) == cudaSuccess) {

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from diffusers import ContextParallelConfig, TensorParallelConfig
+from peft import LoraConfig
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -141,6 +142,22 @@ def fsdp_qwen3(k, patch_first, folder):
     check_parallel(k, QWEN3, shard, [forward(QWEN3), generate, backward(QWEN3)], patch_first)
 
 
+def fsdp_lora(k, patch_first, folder):
+    def build():
+        model = QWEN3.build("cpu")
+        torch.manual_seed(0)
+        model.add_adapter(LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+        return model
+
+    def run(model):
+        prompt = QWEN3.prompt("cpu")
+        model.train()(prompt, labels=prompt).loss.backward()
+        trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        return {name: each.grad.full_tensor() for name, each in trained.items()}
+
+    check_workflow(k, build, shard, run, patch_first, compare=assert_gradients_match)
+
+
 CASES = {
     f"{case.__name__}-{'after' if patch_first else 'before'}": (case, patch_first)
     for case in (
@@ -152,6 +169,7 @@ CASES = {
         torch_tensor_parallel,
         fsdp_ltx,
         fsdp_qwen3,
+        fsdp_lora,
     )
     for patch_first in (False, True)
     if not (patch_first and case is transformers_tensor_parallel)  # it shards while it loads

@@ -55,7 +55,7 @@ def adapters(draw, rows, widths, rank):
     lora = (
         (draw(*rows, len(widths) * rank), draw(sum(widths), rank, scale=rank**-0.5)) if rank else (None, None)
     )
-    return dict(zip(("lora_x", "lora_weight"), lora, strict=True))
+    return {"lora_x": lora[0], "lora_weight": lora[1], "settled": not rank}
 
 
 def linear_arguments(
@@ -285,7 +285,14 @@ def check_all(k, dtype, device, batch, depth, **options):
 )
 def test_adapters_stored_weights_and_large_batches(k, device, dtype, stored, batch, depth, unit_offset, rank):
     require_tensor_cores(device, dtype)
+    unit_offset = unit_offset if stored is None else None
     check_all(k, dtype, device, batch, depth, unit_offset=unit_offset, stored=stored, rank=rank)
+
+
+def test_stored_weights_take_no_norm(k, device):
+    arguments = linear_arguments(torch.float16, device, depth=80, stored=torch.int8)
+    with pytest.raises(ValueError, match="norm_weight"):
+        k.ops.decode.norm_linear(*arguments.values())
 
 
 @pytest.mark.parametrize(("normed", "turning"), [("wide", None), (False, 96), (True, 2), ("wide", 64)])

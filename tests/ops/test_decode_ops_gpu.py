@@ -20,7 +20,7 @@ pytestmark = pytest.mark.gpu
 
 def cases(batch):
     for stored in STORED:
-        options = {"stored": stored, "rank": 24, "unit_offset": True if batch <= 16 else None}
+        options = {"stored": stored, "rank": 24, "unit_offset": True if batch <= 16 and not stored else None}
         yield "norm_linear_glu", glu_arguments(torch.float16, "cuda", (batch,), 136, 592, **options)
         yield (
             "norm_qkv_append",

@@ -39,8 +39,8 @@ def test_adapters_in_the_last_split_emulated(k, reverse):
     ("dtype", "batch", "unit_offset", "stored", "rank"),
     [
         (BF16, 11, True, None, 40),
-        (FP16, 2, True, torch.int8, 0),
-        (BF16, 3, False, torch.float8_e4m3fn, 8),
+        (FP16, 2, None, torch.int8, 0),
+        (BF16, 3, None, torch.float8_e4m3fn, 8),
         (FP16, 9, None, torch.float8_e4m3fn, 0),
         (BF16, 18, None, torch.int8, 8),
         (BF16, 18, None, None, 8),

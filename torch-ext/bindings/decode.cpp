@@ -107,12 +107,12 @@ Tensor norm_linear(const Tensor& x, const OptionalTensor& norm_weight, double ep
                    const Tensor& weight, const OptionalTensor& scales, const OptionalTensor& bias,
                    const OptionalTensor& gate, const OptionalTensor& gate_table,
                    const OptionalTensor& residual, const OptionalTensor& lora_x,
-                   const OptionalTensor& lora_weight, int64_t arch) {
+                   const OptionalTensor& lora_weight, bool settled, int64_t arch) {
   DecodeStep step(x, norm_weight, eps, unit_offset, 0);
   Tensor out = step.project({"weight", weight, "bias", bias, &scales});
   step.gate_and_add(gate, gate_table, residual);
   step.add_lora(lora_x, lora_weight);
-  step.run(arch);
+  step.run(arch, settled);
   return out;
 }
 
@@ -120,12 +120,13 @@ Tensor norm_linear_glu(const Tensor& x, const OptionalTensor& norm_weight, doubl
                        const Tensor& gate_weight, const OptionalTensor& gate_scales,
                        const OptionalTensor& gate_bias, const Tensor& up_weight,
                        const OptionalTensor& up_scales, const OptionalTensor& up_bias, int64_t activation,
-                       const OptionalTensor& lora_x, const OptionalTensor& lora_weight, int64_t arch) {
+                       const OptionalTensor& lora_x, const OptionalTensor& lora_weight, bool settled,
+                       int64_t arch) {
   DecodeStep step(x, norm_weight, eps, unit_offset, activation);
   Tensor out = step.project({"gate_weight", gate_weight, "gate_bias", gate_bias, &gate_scales});
   step.multiply_by({"up_weight", up_weight, "up_bias", up_bias, &up_scales});
   step.add_lora(lora_x, lora_weight);
-  step.run(arch);
+  step.run(arch, settled);
   return out;
 }
 
@@ -137,7 +138,8 @@ Tensor norm_qkv_append(const Tensor& x, const OptionalTensor& norm_weight, doubl
                        const OptionalTensor& q_norm_weight, const OptionalTensor& k_norm_weight,
                        double head_eps, bool head_unit_offset, const Tensor& cos, const Tensor& sin,
                        const Tensor& keys, const Tensor& values, const Tensor& kv_lengths,
-                       const OptionalTensor& lora_x, const OptionalTensor& lora_weight, int64_t arch) {
+                       const OptionalTensor& lora_x, const OptionalTensor& lora_weight, bool settled,
+                       int64_t arch) {
   DecodeStep step(x, norm_weight, eps, unit_offset, 0);
   step.append_to(keys, values, kv_lengths);
   step.rotate(cos, sin);
@@ -146,7 +148,7 @@ Tensor norm_qkv_append(const Tensor& x, const OptionalTensor& norm_weight, doubl
                                 {"k_weight", k_weight, "k_bias", k_bias, &k_scales},
                                 {"v_weight", v_weight, "v_bias", v_bias, &v_scales});
   step.add_lora(lora_x, lora_weight);
-  step.run(arch);
+  step.run(arch, settled);
   return q;
 }
 #endif
@@ -155,18 +157,19 @@ const Op kOps[] = {
     LTX_CUDA_OP(norm_linear,
                 "(Tensor x, Tensor? norm_weight, float eps, bool unit_offset, Tensor weight, Tensor? scales, "
                 "Tensor? bias, Tensor? gate, Tensor? gate_table, Tensor? residual, Tensor? lora_x, "
-                "Tensor? lora_weight, int arch) -> Tensor"),
+                "Tensor? lora_weight, bool settled, int arch) -> Tensor"),
     LTX_CUDA_OP(norm_linear_glu,
                 "(Tensor x, Tensor? norm_weight, float eps, bool unit_offset, Tensor gate_weight, "
                 "Tensor? gate_scales, Tensor? gate_bias, Tensor up_weight, Tensor? up_scales, "
-                "Tensor? up_bias, int activation, Tensor? lora_x, Tensor? lora_weight, int arch) -> Tensor"),
+                "Tensor? up_bias, int activation, Tensor? lora_x, Tensor? lora_weight, bool settled, int "
+                "arch) -> Tensor"),
     LTX_CUDA_OP(norm_qkv_append,
                 "(Tensor x, Tensor? norm_weight, float eps, bool unit_offset, Tensor q_weight, "
                 "Tensor? q_scales, Tensor? q_bias, Tensor k_weight, Tensor? k_scales, Tensor? k_bias, "
                 "Tensor v_weight, Tensor? v_scales, Tensor? v_bias, Tensor? q_norm_weight, "
                 "Tensor? k_norm_weight, float head_eps, bool head_unit_offset, Tensor cos, Tensor sin, "
                 "Tensor(a!) keys, Tensor(b!) values, Tensor kv_lengths, Tensor? lora_x, Tensor? lora_weight, "
-                "int arch) -> Tensor"),
+                "bool settled, int arch) -> Tensor"),
 };
 
 }  // namespace

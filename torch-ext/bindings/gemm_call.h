@@ -32,7 +32,7 @@ class GemmCall {
   void gate_and_add(const OptionalTensor& gate, const OptionalTensor& table, const OptionalTensor& residual);
   // After the projections. See gemm::Lora.
   void add_lora(const OptionalTensor& x, const OptionalTensor& weight);
-  void run(int64_t arch);
+  void run(int64_t arch, bool has_settled_weights = false);
 
  protected:
   gemm::Projection& add(const Layer& layer, std::optional<int64_t> n = std::nullopt);

@@ -65,7 +65,6 @@ inline void tma_store_wait() {
 }
 
 inline void prefetch_tensor_map(const CUtensorMap&) {}
-inline void tma_prefetch(const CUtensorMap&, int4) {}
 inline void tma_store_commit() {}
 inline void fence_proxy_async() {}
 

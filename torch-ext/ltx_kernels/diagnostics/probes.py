@@ -38,7 +38,9 @@ def _append(x: Tensor, norm: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: T
     lengths = x.new_full(x.shape[:1], keys.shape[1], dtype=torch.int32)
     layers = (q, None, None, k, None, None, v, None, None)
     heads = (None, None, EPS, False, cos.float(), sin.float())
-    queries = decode.norm_qkv_append(x, norm, EPS, False, *layers, *heads, keys, values, lengths, None, None)
+    queries = decode.norm_qkv_append(
+        x, norm, EPS, False, *layers, *heads, keys, values, lengths, None, None, True
+    )
     return queries, keys[:, -1:], values[:, -1:]
 
 
@@ -129,7 +131,7 @@ PROBES = (
         "norm and SwiGLU, 16 tokens",
         lambda new: (new(16, 4096), new(4096), *new.weight(2, 14336, 4096)),
         lambda x, norm, gate, up: decode.norm_linear_glu(
-            x, norm, EPS, False, gate, None, None, up, None, None, SILU, None, None
+            x, norm, EPS, False, gate, None, None, up, None, None, SILU, None, None, True
         ),
         stock.norm_linear_glu,
     ),

@@ -18,7 +18,8 @@ from .arch import GEMM
 from .limits import MAX_GEMV_M
 
 TUNED_HEAD_DIMS = (64, 128)
-# With fewer, a GEMM has too few tiles for a kernel with no split-K.
+MAX_SPLIT_K_M = 64  # Hopper's split-K kernel keeps up with cuBLAS while both wait for the weights
+# With fewer, cuBLAS's many tile shapes fill the card better.
 MIN_GEMM_M, MIN_GEMM_OUTPUTS = 1024, 1024 * 2048
 # Several layers in one launch save launches, which is what counts at these sizes. So does an epilogue,
 # while K is too short for the GEMM to take longer than a launch.
@@ -68,6 +69,8 @@ def takes_our_gemm(
         (MIN_JOINT_M, MIN_JOINT_OUTPUTS) if saves_launches else (MIN_GEMM_M, MIN_GEMM_OUTPUTS)
     )
     is_faster = m >= least_m and m * n >= least_outputs and not only_adds
+    if m < MIN_JOINT_M and paths.major(like.device) == paths.HOPPER:
+        is_faster = m <= MAX_SPLIT_K_M or saves_launches
     if not is_faster and (torch.compiler.is_compiling() or not _IS_SHORT_STEP.get()):
         return False
     return paths.gpu_takes(path, like.device) and has_tensor_cores(like)

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from ..ops import gemm, weights
 from ..ops.activations import NO_ACTIVATION
+from ..ops.registration import applier
 from ..patching.linears import Linear
 from ..patching.pending import Pending
 
@@ -103,7 +104,10 @@ class _AdaptedLinear(torch.autograd.Function):
             down, up = _packed_with_gradients(terms, matrices, bases, rank, up.dtype)
             thin = thin if x is None else x @ down.t()
 
-        ups, thins = up.split([len(each) for each in bases]), _rows(thin).chunk(ctx.count, dim=1)
+        ups, thins = [up], [_rows(thin)]
+        if ctx.count > 1:
+            ups = up.split_with_sizes([each.shape[0] for each in bases])
+            thins = [*thins[0].chunk(ctx.count, dim=1)]
         grad_thins = [grad.mm(own) for grad, own in zip(rows, ups)]
         grad_thin = grad_thins[0] if ctx.count == 1 else torch.cat(grad_thins, dim=1)
         grad_x = None
@@ -116,9 +120,9 @@ class _AdaptedLinear(torch.autograd.Function):
         grad_down = _gradient(grad_thin, x, dtype) if x is not None and any(wanted[::2]) else None
         of_matrices: list[Tensor | None] = []
         for (layer, start, stop, scale), wants_down, wants_up in zip(terms, wanted[::2], wanted[1::2]):
-            grad_up = _gradient(rows[layer], thins[layer][:, start:stop], dtype) if wants_up else None
+            grad_up = _gradient(rows[layer], _part(thins[layer], 1, start, stop), dtype) if wants_up else None
             of_matrices += [
-                grad_down[layer * rank + start : layer * rank + stop]
+                _part(grad_down, 0, layer * rank + start, layer * rank + stop)
                 if wants_down and grad_down is not None
                 else None,
                 grad_up
@@ -132,8 +136,16 @@ class _AdaptedLinear(torch.autograd.Function):
         return None, None, None, *of_inputs, *of_matrices
 
 
+_adapted_linear = applier(_AdaptedLinear)
+
+
 def _rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
+
+
+def _part(x: Tensor, dim: int, start: int, stop: int) -> Tensor:
+    """The step waits for Python, so a single adapter is spared the view."""
+    return x if stop - start == x.shape[dim] else x.narrow(dim, start, stop - start)
 
 
 def _terms(layers: Sequence[Linear]) -> list[_Term]:
@@ -141,8 +153,8 @@ def _terms(layers: Sequence[Linear]) -> list[_Term]:
     for index, layer in enumerate(layers):
         start = 0
         for each in layer.adapters or ():
-            terms.append(_Term(index, start, start + len(each.down), each.scale))
-            start += len(each.down)
+            terms.append(_Term(index, start, start + each.down.shape[0], each.scale))
+            start = terms[-1].end
     return terms
 
 
@@ -176,4 +188,4 @@ def with_gradients(x: Tensor, layers: Sequence[Linear], is_ours: bool, recipe: R
     adapters = [each for layer in layers for each in layer.adapters or ()]
     thin = _after_dropout(x, layers) if any(each.dropout for each in adapters) else None
     matrices = [matrix for each in adapters for matrix in each[:2]]
-    return _AdaptedLinear.apply(layers, is_ours, recipe, x, thin, *matrices)
+    return _adapted_linear(layers, is_ours, recipe, x, thin, *matrices)

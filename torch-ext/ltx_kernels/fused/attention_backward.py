@@ -24,7 +24,7 @@ class _Attention(torch.autograd.Function):
         *tensors, lse = ctx.saved_tensors
         grad, query, key, values, out = [each.transpose(1, 2) for each in (grad.contiguous(), *tensors)]
         no_seed = lse.new_empty((), dtype=torch.int64)
-        grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
             *(grad, query, key, values, out, lse.unsqueeze(3), no_seed, no_seed, None, None, None),
             *(query.shape[2], key.shape[2], 0.0, ctx.causal),
             scale=ctx.scale,
@@ -38,7 +38,7 @@ def supports(query: Tensor, key: Tensor, values: Tensor, scale: float, causal: b
         return False
     heads = [each.transpose(1, 2) for each in (query, key, values)]
     is_grouped = query.shape[2] != key.shape[2]
-    choice = torch.ops.aten._fused_sdp_choice(*heads, None, 0.0, causal, scale=scale, enable_gqa=is_grouped)
+    choice = torch._fused_sdp_choice(*heads, None, 0.0, causal, scale=scale, enable_gqa=is_grouped)
     return choice == SDPBackend.CUDNN_ATTENTION.value
 
 

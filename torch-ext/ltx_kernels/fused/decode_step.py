@@ -66,14 +66,18 @@ def _modulated(x: Tensor, norm: StepNorm, shift: Tensor, zeros: Tensor) -> Tenso
 
 def _operands(
     x: Tensor, norm: StepNorm, layers: Sequence[StepLinear], zeros: Tensor
-) -> tuple[list[Any], Any]:
-    """The first arguments of a decode op, up to the last layer's bias, and then the adapters."""
-    if norm.weight is not None and len(x) > MAX_GEMV_M:
+) -> tuple[list[Any], tuple[Any, ...]]:
+    """The first arguments of a decode op, up to the last layer's bias, and its last, from the adapters on."""
+    has_8_bits = any(each.scales is not None for each in layers)
+    if norm.weight is not None and (len(x) > MAX_GEMV_M or has_8_bits):
         x = _modulated(x, norm, zeros, zeros) if norm.unit_offset else norms.rmsnorm_op(x, *norm[:2])
         norm = NO_NORM
     operands = [x, *norm]
-    in_place = rules.reads_8_bit_weights(len(x)) and decode.supports_k(x.shape[1], in_8_bits=True)
-    in_place = in_place and len({each.weight.dtype for each in layers}) == 1
+    in_place = not has_8_bits or (
+        rules.reads_8_bit_weights(len(x))
+        and decode.supports_k(x.shape[1], in_8_bits=True)
+        and len({each.weight.dtype for each in layers}) == 1
+    )
     for weight, scales, bias, _ in layers:
         is_widened = scales is not None and not in_place
         operands += (
@@ -82,26 +86,27 @@ def _operands(
             else (weight, scales, bias)
         )
     if not any(each.adapters for each in layers):
-        return operands, NO_LORA
+        return operands, (*NO_LORA, in_place)
     down, up = packed(layers, x.dtype)
-    return operands, (decode.norm_linear(x, *norm, down, None, None, *NO_EPILOGUE, *NO_LORA), up)
+    thin = decode.norm_linear(x, *norm, down, None, None, *NO_EPILOGUE, *NO_LORA, False)
+    return operands, (thin, up, in_place)
 
 
 def _add(x: Tensor, update: Tensor, linear: StepLinear, norm: StepNorm, gate: Any, zeros: Tensor) -> Tensor:
     """`x + gate * linear(update)`, or `x + norm(linear(update))`."""
-    operands, lora = _operands(update, NO_NORM, [linear], zeros)
+    operands, last = _operands(update, NO_NORM, [linear], zeros)
     if norm.weight is None:
-        return decode.norm_linear(*operands, *gate, x, *lora)
-    return _modulated(decode.norm_linear(*operands, *NO_EPILOGUE, *lora), norm, x, zeros)
+        return decode.norm_linear(*operands, *gate, x, *last)
+    return _modulated(decode.norm_linear(*operands, *NO_EPILOGUE, *last), norm, x, zeros)
 
 
 def step_layer(layer: StepLayer, x: Tensor, kv_cache: Sequence[Tensor], inputs: StepInputs) -> Tensor:
     """x is `[B, width]`. Its key and value go into the KV cache at `lengths - 1`."""
     lengths, mask, ropes, gates, zeros = inputs
     (q_norm, k_norm), gate = layer.head_norms, gates[layer.residual_factor]
-    operands, lora = _operands(x, layer.norms[0], layer.qkv, zeros)
+    operands, last = _operands(x, layer.norms[0], layer.qkv, zeros)
     query = decode.norm_qkv_append(
-        *operands, q_norm.weight, *k_norm, *ropes[layer.rope], *kv_cache, lengths, *lora
+        *operands, q_norm.weight, *k_norm, *ropes[layer.rope], *kv_cache, lengths, *last
     )
     operands = [query, *kv_cache, mask, lengths, layer.scale, True, layer.window]
     heads = (
@@ -110,11 +115,11 @@ def step_layer(layer: StepLayer, x: Tensor, kv_cache: Sequence[Tensor], inputs: 
         else attention.attention_op(*operands, False)[0]
     )
     x = _add(x, heads.flatten(1), layer.out, layer.post_norms[0], gate, zeros)
-    operands, lora = _operands(x, layer.norms[1], layer.glu, zeros)
-    gated = decode.norm_linear_glu(*operands, layer.activation, *lora)
+    operands, last = _operands(x, layer.norms[1], layer.glu, zeros)
+    gated = decode.norm_linear_glu(*operands, layer.activation, *last)
     return _add(x, gated, layer.down, layer.post_norms[1], gate, zeros)
 
 
 def step_logits(x: Tensor, norm: StepNorm, head: StepLinear, zeros: Tensor) -> Tensor:
-    operands, lora = _operands(x, norm, [head], zeros)
-    return decode.norm_linear(*operands, *NO_EPILOGUE, *lora)
+    operands, last = _operands(x, norm, [head], zeros)
+    return decode.norm_linear(*operands, *NO_EPILOGUE, *last)

@@ -95,7 +95,7 @@ def operand(
         if is_faster and supports(like(x), layers):
             return quantized(format, x), True
     x = value(x)
-    if has_adapters and not rules.takes_our_lora(x):
+    if has_adapters and (torch.is_grad_enabled() or not rules.takes_our_lora(x)):
         return x, False
     saves_launches = len(layers) > 1 or (has_epilogue and x.shape[-1] <= rules.MAX_SHORT_K)
     return x, rules.takes_our_gemm(x, m, n, saves_launches, only_adds) and supports(x, layers)
@@ -162,13 +162,11 @@ def without_epilogue(
     """Each layer's output, where `operand` has said that the GEMM is not ours, or not without gradients."""
     if not torch.is_grad_enabled() or not any(each.adapters for each in layers):
         return [_by_pytorch(x, each) for each in layers]
-    if needs_gradients(*[part for each in layers for part in each[:2]]) or not are_alike(
-        x, *[each.weight for each in layers]
-    ):
-        return [
-            without_epilogue(x, [each], recipe)[0] for each in layers
-        ]  # one with no adapter is the odd one
-    m, n = rows_of(x), sum(len(each.weight) for each in layers)
+    # A layer with no adapter has not been asked about its gradients.
+    for each in layers:
+        if each.adapters is None and (needs_gradients(*each[:2]) or not are_alike(x, each.weight)):
+            return [without_epilogue(x, [each], recipe)[0] for each in layers]
+    m, n = rows_of(x), sum([each.weight.shape[0] for each in layers])
     is_ours = rules.takes_our_lora(x) and rules.takes_our_gemm(x, m, n, saves_launches=True)
     return with_gradients(x, layers, is_ours and _fits(x, layers) is not None, recipe)
 

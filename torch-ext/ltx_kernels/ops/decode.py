@@ -1,7 +1,8 @@
 """The fused ops of a decoding step.
 
 Each may first take an RMSNorm of x, which scales by `1 + weight` with `unit_offset`. A weight with scales is
-INT8 or e4m3, with a scale for each row. Adapters come as `linear_op` takes them.
+INT8 or e4m3, with a scale for each row, and takes no norm. Adapters come as `linear_op` takes them.
+`settled` promises that no launch which may still be running writes the weights, so they are read early.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ def _like_outputs(x: Tensor, *others: Any) -> Tensor:
 
 
 def _like_queries(x: Tensor, *others: Any) -> Tensor:
-    head_dim = others[-6].shape[3]
+    head_dim = others[-7].shape[3]
     return x.new_empty((x.shape[0], 1, others[3].shape[0] // head_dim, head_dim))
 
 
@@ -57,7 +58,8 @@ def _norm(x: Tensor, weight: Tensor | None, eps: float, unit_offset: bool) -> Te
     return x if weight is None else normalize(x, weight.float() + unit_offset, eps).to(x.dtype)
 
 
-def _input(x: Tensor, norm_weight: Tensor | None, eps: float, unit_offset: bool) -> Tensor:
+def _input(x: Tensor, norm_weight: Tensor | None, eps: float, unit_offset: bool, scales: Any) -> Tensor:
+    require(norm_weight is None or scales is None, "norm_weight", "not come with weights in 8 bits")
     require(x.dtype in (torch.float16, torch.bfloat16, torch.float32), "x", "be floating point")
     require(x.dim() > 0 and supports_k(x.shape[-1]), "x", f"end in a multiple of 8, up to {MAX_DECODE_K}")
     most = MAX_DECODE_BATCH if norm_weight is None else MAX_GEMV_M
@@ -87,9 +89,9 @@ def norm_linear(
     x: Tensor, norm_weight: Tensor | None, eps: float, unit_offset: bool,
     weight: Tensor, scales: Tensor | None, bias: Tensor | None,
     gate: Tensor | None, gate_table: Tensor | None, residual: Tensor | None,
-    lora_x: Tensor | None, lora_weight: Tensor | None, arch: int,
+    lora_x: Tensor | None, lora_weight: Tensor | None, settled: bool, arch: int,
 ) -> Tensor:  # fmt: skip
-    x = _input(x, norm_weight, eps, unit_offset)
+    x = _input(x, norm_weight, eps, unit_offset, scales)
     (out,) = _project(x, (lora_x, lora_weight), **{"": (weight, scales, bias, len(weight))})
     return gate_and_add(out, gate, gate_table, residual).to(x.dtype)
 
@@ -99,11 +101,11 @@ def norm_linear_glu(
     x: Tensor, norm_weight: Tensor | None, eps: float, unit_offset: bool,
     gate_weight: Tensor, gate_scales: Tensor | None, gate_bias: Tensor | None,
     up_weight: Tensor, up_scales: Tensor | None, up_bias: Tensor | None,
-    activation: int, lora_x: Tensor | None, lora_weight: Tensor | None, arch: int,
+    activation: int, lora_x: Tensor | None, lora_weight: Tensor | None, settled: bool, arch: int,
 ) -> Tensor:  # fmt: skip
     require(0 <= activation < len(ACTIVATIONS), "activation", f"be an index into {ACTIVATIONS}")
     gate, up = _project(
-        _input(x, norm_weight, eps, unit_offset),
+        _input(x, norm_weight, eps, unit_offset, gate_scales),
         (lora_x, lora_weight),
         gate_=(gate_weight, gate_scales, gate_bias, len(gate_weight)),
         up_=(up_weight, up_scales, up_bias, len(gate_weight)),
@@ -119,7 +121,7 @@ def norm_qkv_append(
     v_weight: Tensor, v_scales: Tensor | None, v_bias: Tensor | None,
     q_norm_weight: Tensor | None, k_norm_weight: Tensor | None, head_eps: float, head_unit_offset: bool,
     cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, kv_lengths: Tensor,
-    lora_x: Tensor | None, lora_weight: Tensor | None, arch: int,
+    lora_x: Tensor | None, lora_weight: Tensor | None, settled: bool, arch: int,
 ) -> Tensor:  # fmt: skip
     """Returns q, and writes k and v at `kv_lengths - 1` for the samples where that is inside the cache.
 
@@ -127,7 +129,7 @@ def norm_qkv_append(
     wider than a head makes both norms span the heads.
     """
     require(x.dim() == 2, "x", "be [B, D]")
-    x = _input(x, norm_weight, eps, unit_offset)
+    x = _input(x, norm_weight, eps, unit_offset, q_scales)
     require(keys.dim() == 4, "keys", "be [B, capacity, kv_heads, head_dim]")
     batch, (_, capacity, kv_heads, head_dim), turning = len(x), keys.shape, cos.shape[-1]
     require(

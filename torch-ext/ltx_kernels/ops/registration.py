@@ -86,7 +86,7 @@ def _register(
     def save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
         offer = gradient(output, *inputs) if gradient and paths.takes("backward", inputs[0].device) else None
         ctx.kernels, saved = offer or (None, inputs)
-        ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in saved))
+        ctx.save_for_backward(*[each if isinstance(each, Tensor) else None for each in saved])
         ctx.constants = [None if isinstance(each, Tensor) else each for each in saved]
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -94,14 +94,27 @@ def _register(
             raise NotImplementedError(f"{short_name} has no gradient")
         return _run_kernels(ctx, grads) if ctx.kernels else _recompute_gradients(reference, ctx, grads)
 
+    def forward(ctx: Any, *args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            output = overload._op(*args)
+        if any(ctx.needs_input_grad):
+            save(ctx, args, output)
+        return output
+
+    # The op's own autograd kernel does the same, in twice as long.
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    with_gradients = applier(type(short_name, (torch.autograd.Function,), methods))
+
     def call(*args: Any) -> Any:
         if path is not None:
             args = (*args, arch.choose(path, args[0]))
         if is_transformed():
             return from_reference(*args)
         try:
-            if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            if torch.compiler.is_compiling():
                 return overload(*args)
+            if torch.is_grad_enabled():
+                return with_gradients(*args) if differentiable else overload(*args)
             with torch._C._AutoDispatchBelowAutograd():  # spares a round trip through Python
                 return overload._op(*args)
         except RuntimeError as error:
@@ -148,6 +161,11 @@ def _raise_with_its_type(error: RuntimeError) -> None:
 def is_transformed() -> bool:
     """Under `torch.func` or forward-mode differentiation, which know only PyTorch's own ops."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, less what that does for `torch.func`: the caller has asked `is_transformed`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def _refuse_cuda(*_: object) -> NoReturn:
