@@ -51,7 +51,7 @@ def _block_mask(grid: Grid, box: Grid, device: str) -> BlockMask:
 def _attention(grid: Grid, arch: int, setting: Setting) -> Callable[[], Result]:
     grid, box = ((3, 7, 8), (3, 5, 5)) if setting.tiny else (grid, BOX)
     heads = torch.randn(3, 1, math.prod(grid), HEADS, HEAD_DIM, device=setting.device, dtype=torch.bfloat16)
-    compiled = torch.compile(flex_attention, dynamic=False, disable=setting.tiny)
+    compiled: Any = torch.compile(flex_attention, dynamic=False, disable=setting.tiny)
     flex = functools.partial(
         compiled, *heads.transpose(2, 3), block_mask=_block_mask(grid, box, setting.device)
     )

@@ -6,15 +6,16 @@ weights once, at a copy's bandwidth, is to our step.
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .case import Case, Result, Setting, relative_error
+from .case import Case, Result, Setting, relative_error, require_close
 from .contenders import sharing_weights
 from .timing import alternate, wall_timer
 
@@ -50,8 +51,8 @@ def _copy_bandwidth(setting: Setting) -> float:
     return 2 * COPIES * source.nbytes / min(timer() for _ in range(ROUNDS))
 
 
-def _text_and_error(stock: Any, generate: Callable[..., Any]) -> tuple[Tensor, float]:
-    """The error of every step's logits, against one pass of the stock model over the same text."""
+def _checked_text(stock: Any, generate: Callable[..., Any]) -> Tensor:
+    """Every step's logits must be as close to the fp32 model's as one pass of the stock model is."""
     logits = []
 
     def note(_: Tensor, scores: Tensor) -> Tensor:
@@ -59,8 +60,13 @@ def _text_and_error(stock: Any, generate: Callable[..., Any]) -> tuple[Tensor, f
         return scores
 
     text = generate(logits_processor=[note])
-    expected = stock(text[-CHECKED_SAMPLES:, :-1], use_cache=False, logits_to_keep=len(logits)).logits
-    return text, relative_error(torch.stack(logits, dim=1), expected)
+    wide = {id(each): nn.Parameter(each.dequantize().float(), False) for each in stock.parameters()}
+    plain, exact = (
+        model(text[-CHECKED_SAMPLES:, :-1], use_cache=False, logits_to_keep=len(logits)).logits
+        for model in (stock, copy.deepcopy(stock, wide))
+    )
+    require_close(torch.stack(logits, dim=1), exact, 1.25 * relative_error(plain, exact))
+    return text
 
 
 def _in_form(model: Any, form: str) -> Any:
@@ -109,20 +115,12 @@ def _generation(work: Workload, setting: Setting) -> Callable[[], Result]:
     calls = {"ours": call(patched, work.form == "static")}
     if work.peer != "copy":
         calls[work.peer] = call(peer, work.peer == "compiled")
-    yardstick = (
-        calls["compiled"]
-        if work.peer == "compiled"
-        else functools.partial(call(stock, False), max_new_tokens=4)
-    )
-    _, peer_error = _text_and_error(stock, yardstick)
+        calls[work.peer]()
 
     def measure() -> Result:
         timers = {name: wall_timer(each, setting.device) for name, each in calls.items()}
         first_call = timers["ours"]()
-        text, error = _text_and_error(stock, calls["ours"])
-        # A deep random model amplifies rounding, so the yardstick is how far the stock steps move the result.
-        if not error <= 2 * max(peer_error, 2**-6):
-            raise AssertionError(f"wrong logits: relative error {error:.3g}, the peer's {peer_error:.3g}")
+        text = _checked_text(stock, calls["ours"])
         if text.shape[1] != prompt_tokens + new_tokens or not torch.equal(calls["ours"](), text):
             raise AssertionError("the call that is timed does not write the text that was checked")
         if latest.reason or not (setting.tiny or latest.replayed_steps):

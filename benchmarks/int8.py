@@ -28,19 +28,21 @@ EDGES = [
 GEMMS = [linear.Shape(13376, 4096, 4096), linear.Shape(5376, 8192, 2048), linear.Shape(5376, 2048, 8192)]
 
 
-def _race(setting: Setting, arch: int, flops: float, **calls: Callable[[], Tensor]) -> Callable[[], Result]:
+def _race(
+    setting: Setting, arch: int, flops: float, repeats: int, **calls: Callable[[], Tensor]
+) -> Callable[[], Result]:
     """The first call after ours is the peer. The inputs are too large for L2, so one set does."""
 
     def measure() -> Result:
         with setting.kernels.dispatch.arch.force(arch):
-            timers = {name: graph_timer(call, [()], setting.device) for name, call in calls.items()}
-            seconds, spread = alternate(timers, rounds=8)
+            timers = {name: graph_timer(call, [()] * repeats, setting.device) for name, call in calls.items()}
+            seconds, spread = alternate(timers, rounds=8 if repeats == 1 else 2)
         return Result(seconds, tuple(calls)[1:2], spread, flops=flops)
 
     return measure
 
 
-def _attention(shape: attention.Shape, arch: int, setting: Setting) -> Callable[[], Result]:
+def _attention(shape: attention.Shape, arch: int, setting: Setting, repeats: int = 1) -> Callable[[], Result]:
     """Quantising is timed."""
     shape = shape._replace(heads=2, kv_heads=1, queries=8, keys=8) if setting.tiny else shape
     bf16 = functools.partial(
@@ -49,7 +51,7 @@ def _attention(shape: attention.Shape, arch: int, setting: Setting) -> Callable[
     ours = functools.partial(bf16, int8=True)
     with setting.kernels.dispatch.arch.force(arch):
         require_close(ours(), bf16(), 0.05)
-    return _race(setting, arch, shape.flops, ours=ours, bf16=bf16)
+    return _race(setting, arch, shape.flops, repeats, ours=ours, bf16=bf16)
 
 
 def _gemm(shape: linear.Shape, peer: str, setting: Setting) -> Callable[[], Result]:
@@ -72,12 +74,16 @@ def _gemm(shape: linear.Shape, peer: str, setting: Setting) -> Callable[[], Resu
         ours, theirs = in_format(formats.INT8), functools.partial(torch._int_mm, rows, columns.T)
     with setting.kernels.dispatch.arch.force(arch):
         require_close(ours(), cublas(), 2**-7 if peer == "cublas" else 0.02)
-    return _race(setting, arch, shape.flops, ours=ours, **{peer: theirs})
+    return _race(setting, arch, shape.flops, 1, ours=ours, **{peer: theirs})
 
 
 def cases() -> Iterator[Case]:
     for shape in ATTENTION + EDGES:
         yield Case(f"int8 attention {shape}", functools.partial(_attention, shape, 0))
+    for shape in ATTENTION[:2]:  # half a second at a time, so that the card is at its power limit
+        yield Case(
+            f"int8 attention sustained {shape}", functools.partial(_attention, shape, 0, repeats=25), 8
+        )
     for shape in ATTENTION[:2] + EDGES[1:3]:
         yield Case(f"int8 attention sm_80 {shape}", functools.partial(_attention, shape, 80))
     for name, peer in (("int8 gemm", "fp8"), ("int8 gemm sm_80", "int_mm"), ("linear sm_80", "cublas")):

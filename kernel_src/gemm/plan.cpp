@@ -67,7 +67,7 @@ struct CostedPlan {
 };
 
 CostedPlan plan_split(const Params& p, const DeviceFacts& device) {
-  constexpr int kPerTile = 76, kMergePerRow = 12;
+  constexpr int kPerTile = 76, kMergePerRow = 10;
   constexpr int kMaxWaves = 2;  // where the persistent kernel competes, which hides its epilogues
   CostedPlan best;
   for_each_split_tiles([&](auto tiles) {

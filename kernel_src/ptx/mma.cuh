@@ -8,6 +8,14 @@
 
 namespace ltx::ptx {
 
+#if __CUDA_ARCH__ >= 800
+template <class T>
+constexpr bool kHasMma = true;
+#else
+template <class T>
+constexpr bool kHasMma = std::is_same_v<T, __half>;
+#endif
+
 #define LTX_MMA_M16N8K16(TYPE)                                               \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

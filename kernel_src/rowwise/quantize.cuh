@@ -13,8 +13,13 @@ __device__ __forceinline__ void quantize_row(const Row<kFp8Lanes>& from, const S
   pdl_launch_and_wait();
   Slice<T, V> input;
   input.load(from, share.at);
-  Floats<kFp8Lanes> x[1][V];
-  for_each<V>([&](int v) { x[0][v] = input[v]; });
+  std::conditional_t<std::is_same_v<Q, int8_t>, Packed<T, kFp8Lanes>, Floats<kFp8Lanes>> x[1][V];
+  for_each<V>([&](int v) {
+    if constexpr (std::is_same_v<Q, int8_t>)
+      x[0][v] = input.vectors[v];
+    else
+      x[0][v] = input[v];
+  });
   write_quantized(Q{}, out, {row}, share, x);
 }
 

@@ -86,13 +86,15 @@ __device__ __forceinline__ void write_quantized(E4M3, const QuantizedRows& out, 
   });
 }
 
-template <int R, int V, int N>
+// A `Vector` has floats, or is still packed.
+template <int R, int V, class Vector>
 __device__ __forceinline__ void write_quantized(int8_t, const QuantizedRows& out, const uint32_t (&rows)[R],
-                                                const Share<V>& share, Floats<N> (&x)[R][V]) {
+                                                const Share<V>& share, const Vector (&input)[R][V]) {
+  Floats<8> x[R][V];
   float scales[R] = {};
   for_each<R>([&](int r) {
     for_each<V>([&](int v) {
-      hadamard(x[r][v]);
+      x[r][v] = hadamard(input[r][v]);
       // Past the end, a block is one vector over and over.
       if (share.inside(v)) scales[r] = fmaxf(scales[r], fmaxf(amax(x[r][v]), nan_to_infinity(x[r][v][0])));
     });

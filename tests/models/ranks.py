@@ -149,8 +149,10 @@ def fsdp_lora(k, patch_first, folder):
         model.add_adapter(LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
         return model
 
+    @torch.enable_grad()
     def run(model):
         prompt = QWEN3.prompt("cpu")
+        model.zero_grad()
         model.train()(prompt, labels=prompt).loss.backward()
         trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
         return {name: each.grad.full_tensor() for name, each in trained.items()}

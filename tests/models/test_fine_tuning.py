@@ -247,7 +247,9 @@ def test_our_attention_with_cudnns_backward(k, head_dim, kv_heads, causal, keys)
 
 
 @pytest.mark.gpu
-def test_200_steps_on_smollm2s_layers_are_as_close_as_two_attention_backends(k):
+def test_200_steps_on_smollm2s_layers_follow_the_fp32_run(k):
+    """PEFT rounds a layer's output before it adds the adapter's, so the stock 16-bit runs lag behind fp32."""
+
     def losses(model, backend):
         optimizer = torch.optim.AdamW(
             [each for each in model.parameters() if each.requires_grad], lr=3e-4, fused=True
@@ -255,7 +257,7 @@ def test_200_steps_on_smollm2s_layers_are_as_close_as_two_attention_backends(k):
         history = []
         with sdpa_kernel(backend):
             for batch in batches:
-                with torch.autocast("cuda", gpu_half()):
+                with torch.autocast("cuda", gpu_half(), enabled=model.dtype != torch.float32):
                     history.append(model.train()(batch, labels=batch, use_cache=False).loss)
                 history[-1].backward()
                 optimizer.step(), optimizer.zero_grad()
@@ -273,11 +275,10 @@ def test_200_steps_on_smollm2s_layers_are_as_close_as_two_attention_backends(k):
     with OurOps() as ops, sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         ours(batches[0], labels=batches[0])
     assert (ops.counts["attention"], ops.counts["linear_qkv"], ops.counts["cross_entropy"]) == (2, 2, 1)
-    expected = losses(stock, SDPBackend.CUDNN_ATTENTION)
-    gaps = [
-        (losses(*each) - expected).abs().mean().item()
-        for each in ((ours, SDPBackend.CUDNN_ATTENTION), (other, SDPBackend.MATH))
-    ]
-    print("first, last, gaps:", expected[0].item(), expected[-1].item(), gaps)
-    assert expected[-10:].mean() < expected[0] / 2
-    assert gaps[0] <= 2 * gaps[1]
+    exact = losses(copy.deepcopy(stock).float(), SDPBackend.MATH)
+    patched, plain = (losses(each, SDPBackend.CUDNN_ATTENTION) for each in (ours, stock))
+    pairs = (patched, exact), (plain, exact), (plain, losses(other, SDPBackend.MATH)), (patched, plain)
+    our_error, stocks_error, backends, apart = [(a - b).abs().mean().item() for a, b in pairs]
+    print(f"{exact[0]:.2f} to {exact[-1]:.2f}; {our_error=} {stocks_error=} {backends=} {apart=}")
+    assert exact[-10:].mean() < exact[0] / 2
+    assert our_error <= min(stocks_error, 2 * backends)

@@ -108,6 +108,14 @@ def test_the_gemv_takes_m_up_to_its_limit(k):
     assert [gemm_plan(k, 90, m)[0] for m in (largest, largest + 1)] == [GEMV, SPLIT_K]
 
 
+def test_hopper_splits_k_where_tiles_are_few(k):
+    assert [gemm_plan(k, 90, m, 4096, 4096)[::2] for m in (17, 64, 256)] == [
+        (SPLIT_K, tile) for tile in (32, 64, 128)
+    ]
+    assert gemm_plan(k, 90, 5376, 64, 2048)[0] == SPLIT_K  # an adapter's down-projection
+    assert gemm_plan(k, 90, 1024, 14336, 4096)[0] == gemm_plan(k, 90, 2048, 2048, 2048)[0] == WGMMA
+
+
 def test_hopper_gemm_tiles_fill_the_last_wave(k):
     assert [gemm_plan(k, 90, m)[2] for m in (3000, 5376, 5632, 6144)] == [192, 168, 176, 192]
     assert gemm_plan(k, 90, 1000)[2] == 128

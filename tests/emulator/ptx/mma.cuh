@@ -4,6 +4,9 @@
 
 namespace ltx::ptx {
 
+template <class T>
+constexpr bool kHasMma = true;
+
 // 32 bytes along k, of a row of a or a column of b.
 struct Line {
   uint32_t words[8];

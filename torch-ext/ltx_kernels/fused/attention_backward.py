@@ -36,7 +36,7 @@ def supports(query: Tensor, key: Tensor, values: Tensor, scale: float, causal: b
     """Only where SDPA would choose cuDNN itself, so `sdpa_kernel` and deterministic mode are obeyed."""
     if not query.is_cuda or torch.compiler.is_compiling() or (causal and query.shape[1] != key.shape[1]):
         return False
-    heads = [each.transpose(1, 2) for each in (query, key, values)]
+    heads = query.transpose(1, 2), key.transpose(1, 2), values.transpose(1, 2)
     is_grouped = query.shape[2] != key.shape[2]
     choice = torch._fused_sdp_choice(*heads, None, 0.0, causal, scale=scale, enable_gqa=is_grouped)
     return choice == SDPBackend.CUDNN_ATTENTION.value

@@ -33,7 +33,7 @@ def rotary_tables(self: Any, ids: Tensor) -> tuple[Tensor, ...] | None:
 
 
 @patch("SwiGLU in the layer before it", "gate_fn")
-def swiglu(self: Any, x: Activation) -> Tensor:
+def swiglu(self: Any, x: Activation) -> Activation:
     return packed_glu(self.gate_fn, x)
 
 

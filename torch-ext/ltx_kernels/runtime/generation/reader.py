@@ -63,8 +63,10 @@ class Reader:
             self.require(is_beside, module, "has another dtype, device or tensor type")
             weight, found = self._hold(module, found.weight), found._replace(scales=self._keep(found.scales))
         adapters = [
-            linears.Adapter(*[self._keep(part) if isinstance(part, Tensor) else part for part in each])
-            for each in found.adapters or ()
+            linears.Adapter(
+                self._keep(down), self._keep(up), self._keep(scale) if isinstance(scale, Tensor) else scale
+            )
+            for down, up, scale, _ in found.adapters or ()
         ]
         bias = None if found.bias is None else self.alias(module, found.bias)
         return found._replace(weight=weight, bias=bias, adapters=adapters or None)

@@ -28,5 +28,6 @@ class Rotary(NamedTuple):
     def fill(self, rows: Tensor, like: Tensor, position_ids: Tensor) -> None:
         """`rows` is `[steps, tables, 2, B, width]`; its first step is at the last of `position_ids`."""
         positions = position_ids[:, -1:].to(rows.device) + torch.arange(len(rows), device=rows.device)
-        for own, kind in zip(rows.unbind(1), [(name,) for name in self.layer_types] or [()]):
+        kinds: list[tuple[str, ...]] = [(name,) for name in self.layer_types]
+        for own, kind in zip(rows.unbind(1), kinds or [()]):
             own.copy_(torch.stack(self.module(like, positions, *kind)).permute(2, 0, 1, 3))
