@@ -22,7 +22,8 @@ class LanguageModel:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         tokenizer = checkpoint.load(AutoTokenizer)
-        model = checkpoint.load(AutoModelForCausalLM, dtype=runtime.dtype)
+        # By default transformers 5.27 fetches other kernels from the Hub, and offline `train()` then raises.
+        model = checkpoint.load(AutoModelForCausalLM, dtype=runtime.dtype, use_kernels=False)
         return cls(model.to(runtime.device), tokenizer)
 
     @classmethod

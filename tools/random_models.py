@@ -466,6 +466,9 @@ def causal_lm(
     with _drawing_weights(device, dtype):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings), dtype=dtype)
         _vary_constants(model)
+        # Gemma adds one to its norms' weights. Twice the scores would make a deep model chaotic.
+        for name, parameter in model.named_parameters() if family.startswith("gemma") else ():
+            parameter.sub_(float(name.endswith("norm.weight")))
     return model.eval()
 
 

@@ -219,9 +219,12 @@ if __name__ == "__main__":
     kernels = load_kernels()
     for width in (64, 2112):
         int8_checks.check_rows(kernels, (2, 3, width), FP16, "cuda")
+    # With no oracle: its cuBLAS GEMM faults under racecheck.
+    lora = tuple(torch.randn(shape, device="cuda", dtype=FP16) for shape in ((2, 70, 16), (288, 8)))
+    inputs = Inputs.draw(kernels, (2, 70, 144, 448), FP16, "cuda", "INT8")._replace(lora=lora)
     for arch in (0, 80, 75):
         with kernels.dispatch.arch.force(arch):
-            check_gemm(kernels, "swiglu", (2, 70, 144, 448), FP16, "cuda", rank=8)
+            GEMMS["swiglu"].call(kernels, inputs)
             for head_dim in (64, 128):
                 heads = attention_inputs(1, 70, 300, 2, 1, head_dim, FP16, "cuda")
                 kernels.attention(*heads, mask=torch.arange(300, device="cuda") > 9, int8=True)

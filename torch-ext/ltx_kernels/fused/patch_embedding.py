@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from .video import plain_filters
 
@@ -17,5 +17,8 @@ def embed_patches(conv: nn.Module, video: Tensor) -> Tensor:
         if is_tiling and all(size >= step for size, step in zip(video.shape[2:], steps)):
             for axis, step in enumerate(steps, start=2):
                 video = video.unfold(axis, step, step)
-            return functional.linear(video.movedim(1, 4).flatten(4).flatten(1, 3), weight.flatten(1), bias)
+            rows = video.movedim(1, 4).flatten(4).flatten(1, 3)
+            return torch.ops.aten.linear(
+                rows, weight.flatten(1), bias
+            )  # whatever `functional.linear` has become
     return conv(video).flatten(2).transpose(1, 2).contiguous()

@@ -183,7 +183,7 @@ def qk_norm_rope(
             [turned[1], key[..., rope.span :]], -1
         )
     # One launch saves a read of the tables. If the heads share those, holding both inputs costs more.
-    has_small_tables = bool(norms) and rope.cos.shape[2] == 1 and _has_wide_norm(query, rope)
+    has_small_tables = len(norms) > 0 and rope.cos.shape[2] == 1 and _has_wide_norm(query, rope)
     if key_rope is not None or query.shape[:2] != key.shape[:2] or has_small_tables:
         query = _norm_and_rotate(norms[:1], query, rope)
         return query, _norm_and_rotate(norms[1:], key, rope if key_rope is None else key_rope)

@@ -138,7 +138,7 @@ def _read_dense(layer: Any) -> Linear:
     if stored is None:
         raise Unreadable(FOREIGN)
     if bias is not None and not (
-        guards.is_plain_tensor(bias) and (bias.dtype, bias.device) == (weight.dtype, weight.device)
+        guards.is_plain_tensor(bias) and (bias.dtype, bias.device) == (weight.dtype, stored[0].device)
     ):
         raise Unreadable(MISMATCHED)
     return Linear(stored[0], bias, layer, weight.dtype, None, stored[1])

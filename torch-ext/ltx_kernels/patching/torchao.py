@@ -32,6 +32,7 @@ def values_and_scales(weight: Any) -> tuple[Tensor, Tensor] | None:
         values, scales = weight.tensor_impl.int_data, weight.tensor_impl.scale
     else:
         return None
-    is_by_row = list(weight.block_size) == [1, weight.shape[-1]] and values.shape == weight.shape
+    shape = weight.shape  # each look at a subclass passes through Python
+    is_by_row = list(weight.block_size) == [1, shape[-1]] and values.shape == shape
     is_plain = type(values) is type(scales) is Tensor
     return (values, scales) if is_by_row and is_plain and supports_scaled(values, scales) else None
