@@ -64,14 +64,17 @@ def _modulated(x: Tensor, norm: StepNorm, shift: Tensor, zeros: Tensor) -> Tenso
     return norms.adaln_op(x, scale, None, shift, None, weight, norm.eps, False)
 
 
+def _normed(x: Tensor, norm: StepNorm, zeros: Tensor) -> Tensor:
+    return _modulated(x, norm, zeros, zeros) if norm.unit_offset else norms.rmsnorm_op(x, *norm[:2])
+
+
 def _operands(
     x: Tensor, norm: StepNorm, layers: Sequence[StepLinear], zeros: Tensor
 ) -> tuple[list[Any], tuple[Any, ...]]:
     """The first arguments of a decode op, up to the last layer's bias, and its last, from the adapters on."""
     has_8_bits = any(each.scales is not None for each in layers)
     if norm.weight is not None and (len(x) > MAX_GEMV_M or has_8_bits):
-        x = _modulated(x, norm, zeros, zeros) if norm.unit_offset else norms.rmsnorm_op(x, *norm[:2])
-        norm = NO_NORM
+        x, norm = _normed(x, norm, zeros), NO_NORM
     operands = [x, *norm]
     in_place = not has_8_bits or (
         rules.reads_8_bit_weights(len(x))
@@ -121,5 +124,6 @@ def step_layer(layer: StepLayer, x: Tensor, kv_cache: Sequence[Tensor], inputs: 
 
 
 def step_logits(x: Tensor, norm: StepNorm, head: StepLinear, zeros: Tensor) -> Tensor:
-    operands, last = _operands(x, norm, [head], zeros)
+    """The head's thousands of blocks would each take the norm again."""
+    operands, last = _operands(_normed(x, norm, zeros), NO_NORM, [head], zeros)
     return decode.norm_linear(*operands, *NO_EPILOGUE, *last)
