@@ -116,7 +116,6 @@ struct KVAppend {
 
 // One step of decoding, in which each row is a sample. A norm and 8-bit weights need Kernel::kGemv.
 struct DecodeParams : Params {
-  Norm norm;  // of x, before the GEMM, for 16-bit weights and an M up to kMaxGemvM; aligned to 16 bytes
   bool has_settled_weights = false;  // no launch that may still be running writes them
   KVAppend append;
   // With them the weights have 8 bits and no rotation, K is a multiple of 16, and their strides count pairs.

@@ -6,7 +6,7 @@
 // factor, or the two that RoPE turns.
 //
 // 8-bit weights are widened in registers, and their scales enter in the epilogue. They take any M, 16 rows to
-// a block: neighbouring blocks find the weights in L2. Widening leaves no time for a norm.
+// a block: neighbouring blocks find the weights in L2.
 #pragma once
 
 #include "device/reduce.cuh"
@@ -130,56 +130,24 @@ struct WarpSums {
   }
 };
 
-// By the whole block. A warp sums one row of x, or a share of one if there are few.
-template <class T, int kWarps, int kTileM>
-__device__ __forceinline__ void sum_squares(const Params& p, int shares, float (&squares)[kTileM][kWarps]) {
-  const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize, share = warp % shares;
-#pragma unroll 1
-  for (int m_idx = warp / shares; m_idx < p.m; m_idx += kWarps / shares) {
-    float total = 0.0f;
-#pragma unroll 1
-    for (int first = (share * kWarpSize + lane) * 8; first < p.k; first += 4 * shares * kWarpSize * 8) {
-      Packed<T, 8> x[4] = {};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int column = first + i * shares * kWarpSize * 8;
-        if (column < p.k) x[i] = load<T, 8>(row_of<T>(p.x, m_idx) + column);
-      }
-#pragma unroll
-      for (const auto& each : x) total += sum_of_squares(each.floats());
-    }
-    total = warp_sum(total);
-    if (lane == 0) squares[m_idx][share] = total;
-  }
-  __syncthreads();
-}
-
 // A thread's share of the main loop. In a step it reads 16 bytes from its row of each group, and the same
 // columns of its one or two rows of x.
-template <class T, class Tiles, int kMTiles, bool kNormed, bool kEightBit>
+template <class T, class Tiles, int kMTiles, bool kEightBit>
 struct GemvThread {
   static constexpr int kParts = kEightBit ? 2 : 1,
                        kStepK = 32 * kParts;  // a part is a thread's eight columns
   static constexpr int kSteps = Tiles::kSteps, kLoopK = Tiles::kWarps * kSteps * kStepK;
   // x comes from L1, so it is the one to give up registers.
   static constexpr int kInputSteps = kEightBit ? kSteps / 2 / kMTiles : kSteps;
-  // bf16 has the range to scale the accumulators instead of x, and so need not wait for the norm.
-  static constexpr bool kNormsFirst = kNormed && std::is_same_v<T, __half>,
-                        kNormsLast = kNormed && !kNormsFirst;
-
-  struct Inputs {
-    Packed<T, 8> x[kMTiles], norm_weight;
-  };
+  using Inputs = Packed<T, 8>[kMTiles];
 
   const DecodeParams& p;
   const int columns;  // from the thread's first to the end
-  const T *weight_rows[2], *x_rows[kMTiles], *norm_row;
+  const T *weight_rows[2], *x_rows[kMTiles];
   Packed<T, 8> weights[kSteps][2];
   Inputs inputs[kInputSteps][kParts];
-  float inverse_rms[kMTiles];
-  // As mma.sync lays them out: [m][n] for each group, or with 8 bits [n][m] for each tile along M. The
-  // diagonal of x x^T holds the sums of squares.
-  float acc[2][4] = {}, grams[kMTiles][4] = {};
+  // As mma.sync lays them out: [m][n] for each group, or with 8 bits [n][m] for each tile along M.
+  float acc[2][4] = {};
 
   __device__ __forceinline__ static int column_of(int step) {
     return step / kSteps * kLoopK + step % kSteps * kStepK;
@@ -200,40 +168,20 @@ struct GemvThread {
       Inputs& own = inputs[step % kInputSteps][part];
 #pragma unroll
       for (int tile = 0; tile < kMTiles; ++tile)
-        ptx::load_or_zero<false>(own.x[tile].words, x_rows[tile] + column + 8 * part, column < columns);
-      if constexpr (kNormed)
-        ptx::load_or_zero<false>(own.norm_weight.words, norm_row + column + 8 * part, column < columns);
+        ptx::load_or_zero<false>(own[tile].words, x_rows[tile] + column + 8 * part, column < columns);
     }
   }
 
   __device__ __forceinline__ static void multiply(float (&sums)[4], const Inputs& a, const Packed<T, 8>& b) {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
-      const uint32_t *first = a.x[0].words, *second = a.x[kMTiles - 1].words;
+      const uint32_t *first = a[0].words, *second = a[kMTiles - 1].words;
       const uint32_t rows[4] = {first[i], second[i], first[i + 1], second[i + 1]};
       ptx::mma<T>(sums, rows, b.words + i);
     }
   }
 
-  __device__ __forceinline__ void normalize(Inputs& own) {
-#pragma unroll
-    for (int tile = 0; tile < kMTiles * kNormsLast; ++tile) multiply(grams[tile], own, own.x[tile]);
-#pragma unroll
-    for (int tile = 0; tile < kMTiles; ++tile) {
-      Packed<T, 8>& x = own.x[tile];
-      if constexpr (kNormsFirst) {
-        const auto factor = [&](float weight) { return inverse_rms[tile] * (weight + p.norm.unit_offset); };
-        x = pack<T>(x.floats() * map(factor, own.norm_weight.floats()));
-      } else {
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          x.words[i] =
-              ptx::fma_pairs<T>(x.words[i], own.norm_weight.words[i], p.norm.unit_offset ? x.words[i] : 0);
-      }
-    }
-  }
-
-  // A warp's share of the adapters' up-projections. They take neither the norm nor the weights' scales.
+  // A warp's share of the adapters' up-projections. They do not take the weights' scales.
   __device__ __forceinline__ void project_adapters(float (&sums)[2][4], const RowGroups& groups,
                                                    int m_start) const {
     const int rank = p.lora.rank, lane = threadIdx.x % kWarpSize;
@@ -252,7 +200,7 @@ struct GemvThread {
 #pragma unroll
         for (int tile = 0; tile < kMTiles; ++tile) {
           const int64_t row = int64_t{min(m_start + 8 * tile + lane / 4, p.m - 1)} * p.count + projection;
-          ptx::load_or_zero<false>(x[group].x[tile].words,
+          ptx::load_or_zero<false>(x[group][tile].words,
                                    static_cast<const T*>(p.lora.x) + row * rank + column, column < rank);
         }
       }
@@ -271,7 +219,7 @@ struct GemvThread {
       const uint32_t rows[4] = {widen(first, 0), widen(second, 0), widen(first, 1), widen(second, 1)};
 #pragma unroll
       for (int tile = 0; tile < kMTiles; ++tile)
-        ptx::mma<T>(acc[tile], rows, inputs[step % kInputSteps][part].x[tile].words + 2 * i);
+        ptx::mma<T>(acc[tile], rows, inputs[step % kInputSteps][part][tile].words + 2 * i);
     }
   }
 
@@ -286,7 +234,6 @@ struct GemvThread {
 #pragma unroll
           for (int part = 0; part < kParts; ++part) multiply_widened(step, part, widen);
         } else {
-          if constexpr (kNormed) normalize(inputs[step][0]);
 #pragma unroll
           for (int group = 0; group < 2; ++group) multiply(acc[group], inputs[step][0], weights[step][group]);
         }
@@ -297,19 +244,13 @@ struct GemvThread {
   }
 };
 
-// The blocks of the first wave ask for the start of each row of this many blocks.
-struct GemvPrefetch {
-  uint32_t first_wave, blocks, row_bytes;
-};
-
-template <class T, class Tiles, int kMTiles, bool kNormed, bool kEightBit>
+template <class T, class Tiles, int kMTiles, bool kEightBit>
 __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
                              Tiles::kBlocks) void gemv(const __grid_constant__ DecodeParams p,
-                                                       const GemvPrefetch prefetch) {
-  using Thread = GemvThread<T, Tiles, kMTiles, kNormed, kEightBit>;
+                                                       const uint32_t first_wave) {
+  using Thread = GemvThread<T, Tiles, kMTiles, kEightBit>;
   constexpr int kWarps = Tiles::kWarps, kTileM = 8 * kMTiles, kParts = Thread::kParts;
   static_assert(kWarps * kWarpSize >= kTileM * kGroupRows);
-  __shared__ float squares[kTileM][kWarps];
   __shared__ __align__(16) WarpSums<kTileM> warp_acc[kWarps], warp_adapted[kWarps];
 
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
@@ -319,15 +260,11 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
   const RowGroups groups(p, blockIdx.x / m_tiles);
 
   ptx::pdl_launch_dependents();
-  if (lane < 2 * kGroupRows / kWarps && blockIdx.x < prefetch.first_wave) {
+  if (lane < 2 * kGroupRows / kWarps && blockIdx.x < first_wave) {
     const int row = warp + lane * kWarps;
-#pragma unroll 1
-    for (uint32_t block = blockIdx.x; block < prefetch.blocks; block += prefetch.first_wave) {
-      const RowGroups later(p, block / m_tiles);
-      ptx::prefetch_to_l2(
-          row < kGroupRows ? later.weights<T>(p, 0, row) : later.weights<T>(p, 1, row - kGroupRows),
-          prefetch.row_bytes);
-    }
+    ptx::prefetch_to_l2(
+        row < kGroupRows ? groups.weights<T>(p, 0, row) : groups.weights<T>(p, 1, row - kGroupRows),
+        min(2 * p.k / kParts, Tiles::kPrefetchRowBytes));
   }
 
   const int warp_column = warp * Thread::kSteps * Thread::kStepK,
@@ -339,7 +276,6 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
     thread.weight_rows[group] = groups.weights<T>(p, group, own_row) + own_column / kParts;
 #pragma unroll
   for (int tile = 0; tile < kMTiles; ++tile) thread.x_rows[tile] = row_of<T>(p.x, own_m(tile)) + own_column;
-  thread.norm_row = static_cast<const T*>(p.norm.weight) + own_column;
 
   if (!p.has_settled_weights) ptx::pdl_wait();
 #pragma unroll
@@ -357,19 +293,6 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
   GemvEpilogue<T, kEightBit> epilogue(p, groups, m_start + out_m, out_row);
   if (has_output) epilogue.load();
 
-  const auto inverse_rms_of = [&](int m_idx, int shares) {
-    float total = 0.0f;
-#pragma unroll
-    for (int share = 0; share < kWarps; ++share) total += share < shares ? squares[m_idx][share] : 0.0f;
-    return rsqrtf(total / p.k + p.norm.eps);
-  };
-  if constexpr (Thread::kNormsFirst) {
-    const int shares = max(kWarps >> (32 - __clz(p.m - 1)), 1);
-    sum_squares<T>(p, shares, squares);
-#pragma unroll
-    for (int tile = 0; tile < kMTiles; ++tile) thread.inverse_rms[tile] = inverse_rms_of(own_m(tile), shares);
-  }
-
   if (kEightBit && p.weight_format == EightBit::kE4M3) {
     thread.run(p.k - warp_column, [](uint32_t bytes, int pair) { return widen_e4m3_pair<T>(bytes, pair); });
   } else {
@@ -377,12 +300,6 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
   }
 
   kEightBit ? warp_acc[warp].store_transposed(thread.acc) : warp_acc[warp].store(thread.acc);
-#pragma unroll
-  for (int tile = 0; tile < kMTiles; ++tile) {
-    const float* gram = thread.grams[tile] + 2 * tile;
-    if (Thread::kNormsLast && lane % 4 == own_row / 2)
-      squares[8 * tile + own_row][warp] = own_row % 2 ? gram[1] : gram[0];
-  }
   __syncthreads();
   if (!has_output) return;
   Floats<2> total{}, adapted{};
@@ -391,7 +308,7 @@ __global__ __launch_bounds__(Tiles::kWarps* kWarpSize,
 #pragma unroll 1
   for (int each = 0; each < min(ceil_div(p.lora.rank, kWarpSize), kWarps); ++each)
     adapted = adapted + warp_adapted[each].at(out_m, out_row);
-  epilogue.finish(Thread::kNormsLast ? total * inverse_rms_of(out_m, kWarps) : total, adapted);
+  epilogue.finish(total, adapted);
 }
 
 template <class T, class Tiles>
@@ -399,21 +316,12 @@ Status launch_gemv(const DecodeParams& p, const DeviceFacts& device, Stream stre
   int blocks = 0;
   for (int output = 0; output < outputs_of(p); ++output) blocks += gemv_blocks(p, output);
   const LaunchShape shape{dim3(blocks * ceil_div(p.m, kMaxGemvM)), dim3(Tiles::kWarps * kWarpSize)};
-  const int row_bytes = p.has_8_bit_weights() ? p.k : 2 * p.k,
-            budget = Tiles::kPrefetchBytes / (2 * kGroupRows);
-  GemvPrefetch prefetch;
-  prefetch.first_wave = Tiles::kBlocks * device.multiprocessors;
-  prefetch.row_bytes = std::min(
-      std::max(budget / blocks / kVectorBytes * kVectorBytes, int{Tiles::kPrefetchRowBytes}), row_bytes);
-  prefetch.blocks =
-      std::min(shape.grid.x, int64_t{blocks} * row_bytes <= budget ? shape.grid.x : prefetch.first_wave);
-  const auto run = [&](auto normed, auto eight_bit) {
-    constexpr bool kNormed = decltype(normed)::value, kEightBit = decltype(eight_bit)::value;
-    return p.m <= 8 ? launch<gemv<T, Tiles, 1, kNormed, kEightBit>>(shape, stream, p, prefetch)
-                    : launch<gemv<T, Tiles, 2, kNormed, kEightBit>>(shape, stream, p, prefetch);
-  };
-  if (p.has_8_bit_weights()) return run(std::false_type{}, std::true_type{});
-  return dispatch_bool(p.norm.weight, [&](auto normed) { return run(normed, std::false_type{}); });
+  const uint32_t first_wave = Tiles::kBlocks * device.multiprocessors;
+  return dispatch_bool(p.has_8_bit_weights(), [&](auto eight_bit) {
+    constexpr bool kEightBit = decltype(eight_bit)::value;
+    return p.m <= 8 ? launch<gemv<T, Tiles, 1, kEightBit>>(shape, stream, p, first_wave)
+                    : launch<gemv<T, Tiles, 2, kEightBit>>(shape, stream, p, first_wave);
+  });
 }
 
 }  // namespace

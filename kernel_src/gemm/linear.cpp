@@ -3,8 +3,7 @@
 namespace ltx::gemm {
 
 Status linear(const DecodeParams& params, const Plan& plan, const DeviceFacts& device, Stream stream) {
-  if (plan.kernel != Kernel::kGemv &&
-      (params.norm.weight || params.has_8_bit_weights() || params.appends_in_gemv())) {
+  if (plan.kernel != Kernel::kGemv && (params.has_8_bit_weights() || params.appends_in_gemv())) {
     return {"a decode step needs the GEMV kernel"};
   }
   if (plan.kernel == Kernel::kSimt && params.lora) return {"adapters need tensor cores, and aligned rows"};

@@ -141,10 +141,9 @@ constexpr void for_each_mma_tiles(Body body) {
 // A block has 16 rows of weights, and splits K over its warps.
 struct GemvTiles {
   static constexpr int kWarps = 8;
-  static constexpr int kSteps = 4;  // of 64 bytes a row, that a warp has in flight
-  // Before the prior kernel has finished: this much in all, and at least this much of each row.
-  static constexpr int kPrefetchBytes = 12 << 20, kPrefetchRowBytes = 2048;
-  static constexpr int kBlocks = 2;  // on an SM, at least
+  static constexpr int kSteps = 4;                // of 64 bytes a row, that a warp has in flight
+  static constexpr int kPrefetchRowBytes = 2048;  // to L2, before the prior kernel has finished
+  static constexpr int kBlocks = 2;               // on an SM, at least
 };
 
 struct SimtTiles {

@@ -114,7 +114,7 @@ inline float __uint_as_float(uint32_t x) { return emulator::bits_of<float>(x); }
 inline float __int_as_float(int x) { return emulator::bits_of<float>(x); }
 inline uint32_t __float_as_uint(float x) { return emulator::bits_of<uint32_t>(x); }
 inline int __float_as_int(float x) { return emulator::bits_of<int>(x); }
-inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+inline int __popc(uint32_t x) { return __builtin_popcount(x); }
 inline int __vimax3_s32(int a, int b, int c) { return std::max({a, b, c}); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fmul_ru(float a, float b) {

@@ -7,7 +7,7 @@ from torch.nn import functional
 from tests.accuracy import assert_accurate, poison_next_outputs
 from tests.gpu_checks import require_tensor_cores
 
-EPS, HEAD_EPS, CAPACITY = 1e-5, 1e-3, 12
+HEAD_EPS, CAPACITY = 1e-3, 12
 ACTIVATIONS = (
     lambda x: x,
     functional.gelu,
@@ -24,17 +24,6 @@ def drawing(dtype, device):
         return (mean + scale * torch.randn(shape, device=device)).to(dtype)
 
     return draw
-
-
-def normed_input(draw, rows, depth, unit_offset):
-    """With None for `unit_offset` there is no norm."""
-    weight = None if unit_offset is None else draw(depth, scale=0.3, mean=1 - unit_offset)
-    return {
-        "x": draw(*rows, depth, scale=3),
-        "norm_weight": weight,
-        "eps": EPS,
-        "unit_offset": bool(unit_offset),
-    }
 
 
 def layer(draw, name, features, depth, biased, stored):
@@ -58,12 +47,10 @@ def adapters(draw, rows, widths, rank):
     return {"lora_x": lora[0], "lora_weight": lora[1], "settled": not rank}
 
 
-def linear_arguments(
-    dtype, device, rows=(3,), features=136, depth=72, *, unit_offset=False, stored=None, rank=0
-):
+def linear_arguments(dtype, device, rows=(3,), features=136, depth=72, *, stored=None, rank=0):
     draw = drawing(dtype, device)
     return {
-        **normed_input(draw, rows, depth, unit_offset),
+        "x": draw(*rows, depth),
         **layer(draw, "", features, depth, True, stored),
         "gate": draw(1, features),
         "gate_table": draw(features),
@@ -81,13 +68,12 @@ def glu_arguments(
     biased=True,
     activation=SILU,
     *,
-    unit_offset=False,
     stored=None,
     rank=0,
 ):
     draw = drawing(dtype, device)
     return {
-        **normed_input(draw, rows, depth, unit_offset),
+        "x": draw(*rows, depth),
         **layer(draw, "gate_", features, depth, biased, stored),
         **layer(draw, "up_", features, depth, biased, stored),
         "activation": activation,
@@ -108,14 +94,14 @@ def qkv_arguments(
         draw(width if normed == "wide" else size, scale=0.3, mean=1) if normed else None for width in widths
     ]
     return {
-        **normed_input(draw, (batch,), depth, unit_offset),
+        "x": draw(batch, depth),
         **layer(draw, "q_", widths[0], depth, biased, stored),
         **layer(draw, "k_", widths[1], depth, biased, stored),
         **layer(draw, "v_", widths[2], depth, biased, stored),
         "q_norm_weight": norms[0],
         "k_norm_weight": norms[1],
         "head_eps": HEAD_EPS,
-        "head_unit_offset": bool(unit_offset),
+        "head_unit_offset": unit_offset,
         "cos": angles.cos(),
         "sin": angles.sin(),
         "keys": draw(batch, kv_heads, CAPACITY, size).transpose(1, 2),
@@ -141,7 +127,7 @@ def norm(x, weight, eps, unit_offset):
 
 
 def products(a, *names):
-    x, outputs, first = norm(a["x"], a["norm_weight"], a["eps"], a["unit_offset"]), [], 0
+    x, outputs, first = a["x"], [], 0
     for index, name in enumerate(names):
         weight, scales = a[f"{name}weight"], a[f"{name}scales"]
         weight = weight if scales is None else (weight.double() * scales.double()[:, None]).to(x.dtype)
@@ -188,13 +174,15 @@ def plain_qkv(a):
 def check_linear(k, a):
     plain = plain_linear(a)
     poison_next_outputs([plain])
-    assert_accurate(k.ops.decode.norm_linear(*a.values()), plain, plain_linear(in_fp64(a)), a["x"].shape[-1])
+    assert_accurate(
+        k.ops.decode.decode_linear(*a.values()), plain, plain_linear(in_fp64(a)), a["x"].shape[-1]
+    )
 
 
 def check_glu(k, a):
     plain = plain_glu(a)
     poison_next_outputs([plain])
-    ours = k.ops.decode.norm_linear_glu(*a.values())
+    ours = k.ops.decode.decode_glu(*a.values())
     assert_accurate(ours, plain, plain_glu(in_fp64(a)), a["x"].shape[-1])
 
 
@@ -203,7 +191,7 @@ def check_qkv(k, a):
     before = a["keys"].clone(), a["values"].clone()
     plain, exact = plain_qkv(a), plain_qkv(in_fp64(a))
     poison_next_outputs([plain[0]])
-    q = k.ops.decode.norm_qkv_append(*a.values())
+    q = k.ops.decode.decode_qkv(*a.values())
     written = torch.arange(1, CAPACITY + 1, device=q.device) == a["kv_lengths"][:, None]
     inside = written.any(1)
     assert q.is_contiguous()
@@ -272,33 +260,18 @@ def check_all(k, dtype, device, batch, depth, **options):
 @each_dtype
 @pytest.mark.parametrize("stored", STORED, ids=str)
 @pytest.mark.parametrize(
-    ("batch", "depth", "unit_offset", "rank"),
-    [
-        (1, 80, True, 0),
-        (5, 4112, False, 16),
-        (16, 2064, True, 264),
-        (8, 576, None, 0),
-        (17, 80, None, 8),
-        (40, 2064, None, 72),
-        (256, 576, None, 0),
-    ],
+    ("batch", "depth", "rank"),
+    [(1, 80, 0), (5, 4112, 16), (16, 2064, 264), (8, 576, 0), (17, 80, 8), (40, 2064, 72), (256, 576, 0)],
 )
-def test_adapters_stored_weights_and_large_batches(k, device, dtype, stored, batch, depth, unit_offset, rank):
+def test_adapters_stored_weights_and_large_batches(k, device, dtype, stored, batch, depth, rank):
     require_tensor_cores(device, dtype)
-    unit_offset = unit_offset if stored is None else None
-    check_all(k, dtype, device, batch, depth, unit_offset=unit_offset, stored=stored, rank=rank)
-
-
-def test_stored_weights_take_no_norm(k, device):
-    arguments = linear_arguments(torch.float16, device, depth=80, stored=torch.int8)
-    with pytest.raises(ValueError, match="norm_weight"):
-        k.ops.decode.norm_linear(*arguments.values())
+    check_all(k, dtype, device, batch, depth, stored=stored, rank=rank)
 
 
 @pytest.mark.parametrize(("normed", "turning"), [("wide", None), (False, 96), (True, 2), ("wide", 64)])
 @pytest.mark.parametrize("batch", [3, 20])
 def test_norms_that_span_the_heads_and_partial_rope(k, device, normed, turning, batch):
-    options = {"normed": normed, "turning": turning, "unit_offset": None}
+    options = {"normed": normed, "turning": turning, "unit_offset": batch == 3}
     check_qkv(k, qkv_arguments(torch.float16, device, batch, 9, 3, 128, **options))
 
 
@@ -347,15 +320,7 @@ def test_misaligned_and_transposed_weights(k, device):
     check_qkv(k, {**b, "k_weight": misaligned(b["k_weight"])})
 
 
-def test_squares_past_the_range_of_fp16(k, device):
-    for check, arguments in ((check_glu, glu_arguments), (check_qkv, qkv_arguments)):
-        a = arguments(torch.float16, device)
-        a["x"][0] = 26000
-        a["x"][1] = 0
-        check(k, a)
-
-
-OPS = {"norm_linear": linear_arguments, "norm_linear_glu": glu_arguments, "norm_qkv_append": qkv_arguments}
+OPS = {"decode_linear": linear_arguments, "decode_glu": glu_arguments, "decode_qkv": qkv_arguments}
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -387,25 +352,24 @@ def narrower(tensor):
 @pytest.mark.parametrize(
     ("name", "argument", "spoil"),
     [
-        *((name, "norm_weight", spoil) for name in OPS for spoil in (other_dtype, shorter)),
-        ("norm_linear_glu", "gate_weight", narrower),
-        ("norm_linear_glu", "gate_bias", shorter),
-        ("norm_linear_glu", "up_weight", shorter),
-        ("norm_linear_glu", "up_bias", other_dtype),
-        ("norm_linear_glu", "up_weight", lambda weight: weight.to(torch.int8)),
-        ("norm_linear_glu", "activation", lambda _: 4),
-        ("norm_qkv_append", "q_weight", other_dtype),
-        ("norm_qkv_append", "k_weight", narrower),
-        ("norm_qkv_append", "v_weight", shorter),
-        ("norm_qkv_append", "v_bias", shorter),
-        ("norm_qkv_append", "q_norm_weight", lambda _: None),
-        ("norm_qkv_append", "k_norm_weight", shorter),
-        ("norm_qkv_append", "cos", shorter),
-        ("norm_qkv_append", "sin", other_dtype),
-        ("norm_qkv_append", "keys", shorter),
-        ("norm_qkv_append", "values", narrower),
-        ("norm_qkv_append", "kv_lengths", shorter),
-        ("norm_qkv_append", "kv_lengths", lambda lengths: lengths.long()),
+        ("decode_glu", "gate_weight", narrower),
+        ("decode_glu", "gate_bias", shorter),
+        ("decode_glu", "up_weight", shorter),
+        ("decode_glu", "up_bias", other_dtype),
+        ("decode_glu", "up_weight", lambda weight: weight.to(torch.int8)),
+        ("decode_glu", "activation", lambda _: 4),
+        ("decode_qkv", "q_weight", other_dtype),
+        ("decode_qkv", "k_weight", narrower),
+        ("decode_qkv", "v_weight", shorter),
+        ("decode_qkv", "v_bias", shorter),
+        ("decode_qkv", "q_norm_weight", lambda _: None),
+        ("decode_qkv", "k_norm_weight", shorter),
+        ("decode_qkv", "cos", shorter),
+        ("decode_qkv", "sin", other_dtype),
+        ("decode_qkv", "keys", shorter),
+        ("decode_qkv", "values", narrower),
+        ("decode_qkv", "kv_lengths", shorter),
+        ("decode_qkv", "kv_lengths", lambda lengths: lengths.long()),
     ],
 )
 def test_a_wrong_argument_is_named(k, device, name, argument, spoil):
@@ -418,10 +382,10 @@ def test_a_wrong_argument_is_named(k, device, name, argument, spoil):
     ("name", "sizes", "argument"),
     [
         *((name, {"depth": 68}, "x") for name in OPS),
-        ("norm_linear_glu", {"rows": (17,)}, "x"),
-        ("norm_qkv_append", {"batch": 17}, "x"),
-        ("norm_qkv_append", {"size": 24}, "keys"),
-        ("norm_qkv_append", {"size": 272}, "keys"),
+        ("decode_glu", {"rows": (257,)}, "x"),
+        ("decode_qkv", {"batch": 257}, "x"),
+        ("decode_qkv", {"size": 24}, "keys"),
+        ("decode_qkv", {"size": 272}, "keys"),
     ],
     ids=str,
 )

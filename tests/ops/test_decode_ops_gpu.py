@@ -20,17 +20,17 @@ pytestmark = pytest.mark.gpu
 
 def cases(batch):
     for stored in STORED:
-        options = {"stored": stored, "rank": 24, "unit_offset": True if batch <= 16 and not stored else None}
-        yield "norm_linear_glu", glu_arguments(torch.float16, "cuda", (batch,), 136, 592, **options)
+        options = {"stored": stored, "rank": 24}
+        yield "decode_glu", glu_arguments(torch.float16, "cuda", (batch,), 136, 592, **options)
         yield (
-            "norm_qkv_append",
+            "decode_qkv",
             qkv_arguments(torch.float16, "cuda", batch, depth=592, normed="wide", turning=8, **options),
         )
     if batch > 16:
         return
-    yield "norm_linear_glu", glu_arguments(torch.float16, "cuda", (batch,), 136, 584)
+    yield "decode_glu", glu_arguments(torch.float16, "cuda", (batch,), 136, 584)
     for size, normed in ((80, False), (128, True)):
-        yield "norm_qkv_append", qkv_arguments(torch.float16, "cuda", batch, 4, 2, size, 584, normed=normed)
+        yield "decode_qkv", qkv_arguments(torch.float16, "cuda", batch, 4, 2, size, 584, normed=normed)
 
 
 def tensors_of(arguments):
@@ -58,9 +58,7 @@ def test_graph_replay_and_repeats(k, batch):
         assert_repeats(call, inputs)
 
 
-@pytest.mark.parametrize(
-    ("name", "weight"), [("norm_linear_glu", "up_weight"), ("norm_qkv_append", "k_weight")]
-)
+@pytest.mark.parametrize(("name", "weight"), [("decode_glu", "up_weight"), ("decode_qkv", "k_weight")])
 def test_what_only_the_kernels_refuse(k, name, weight):
     op, a = getattr(k.ops.decode, name), OPS[name](torch.float16, "cuda")
     with pytest.raises(ValueError, match=f"^{weight} "):

@@ -31,7 +31,7 @@ def test_in_every_mode_and_the_next_op_works(k, mode, kind):
 
 @pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
 @pytest.mark.parametrize("kind", [*FAULTS, RuntimeError])
-@pytest.mark.parametrize("name", ["gelu", "norm_qkv_append"])  # the second writes to its inputs
+@pytest.mark.parametrize("name", ["gelu", "decode_qkv"])  # the second writes to its inputs
 def test_from_its_words_alone(k, name, kind):
     text = str(error_of_the_binding(k, kind)) if kind in FAULTS else "ltx-kernels: gelu: a launch failed"
 
@@ -42,5 +42,5 @@ def test_from_its_words_alone(k, name, kind):
     with torch.library._scoped_library(k._ops.ops.name, "IMPL") as library:
         library.impl(name, fail, "CPU", allow_override=True)
         with pytest.raises(kind) as raised:
-            k.gelu(torch.ones(8)) if name == "gelu" else k.ops.decode.norm_qkv_append(*step)
+            k.gelu(torch.ones(8)) if name == "gelu" else k.ops.decode.decode_qkv(*step)
     assert (raised.type, str(raised.value)) == (kind, text)

@@ -36,22 +36,20 @@ def test_adapters_in_the_last_split_emulated(k, reverse):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "batch", "unit_offset", "stored", "rank"),
+    ("dtype", "batch", "stored", "rank"),
     [
-        (BF16, 11, True, None, 40),
-        (FP16, 2, None, torch.int8, 0),
-        (BF16, 3, None, torch.float8_e4m3fn, 8),
-        (FP16, 9, None, torch.float8_e4m3fn, 0),
-        (BF16, 18, None, torch.int8, 8),
-        (BF16, 18, None, None, 8),
+        (BF16, 11, None, 40),
+        (FP16, 2, torch.int8, 0),
+        (BF16, 3, torch.float8_e4m3fn, 8),
+        (FP16, 9, torch.float8_e4m3fn, 0),
+        (BF16, 18, torch.int8, 8),
+        (BF16, 18, None, 8),
     ],
     ids=str,
 )
-def test_decoding_emulated(k, dtype, batch, unit_offset, stored, rank):
+def test_decoding_emulated(k, dtype, batch, stored, rank):
     with EMULATED.running(k):
-        test_decode_ops.check_all(
-            k, dtype, "cpu", batch, 80, unit_offset=unit_offset, stored=stored, rank=rank
-        )
+        test_decode_ops.check_all(k, dtype, "cpu", batch, 80, stored=stored, rank=rank)
 
 
 def test_wide_norms_and_partial_rope_emulated(k):

@@ -62,11 +62,11 @@ def test_batches(k, graph_device, batch):
     twins.assert_fast()
 
 
-def test_a_layer_is_five_launches(k, device):
+def test_a_layer_is_seven_launches(k, device):
     twins = Twins(k, device)
     prefill = counted(lambda: generate(twins.ours, max_new_tokens=1))[1]
     steps = counted(lambda: generate(twins.ours, max_new_tokens=4))[1] - prefill
-    assert steps == {"norm_qkv_append": 6, "attention": 6, "norm_linear_glu": 6, "norm_linear": 15}
+    assert steps == {"decode_qkv": 6, "attention": 6, "decode_glu": 6, "decode_linear": 15, "rmsnorm": 15}
 
 
 @pytest.mark.parametrize("kind", ROPES)

@@ -209,14 +209,14 @@ def test_an_interrupted_patch_leaves_generate_alone(k, monkeypatch):
 
 def fail_once(k, monkeypatch, error):
     step, launches = k.ops.decode, iter(range(1000))
-    glu = step.norm_linear_glu
+    glu = step.decode_glu
 
     def failing(*arguments):
         if next(launches) == 1:
             raise error
         return glu(*arguments)
 
-    monkeypatch.setattr(step, "norm_linear_glu", failing)
+    monkeypatch.setattr(step, "decode_glu", failing)
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])

@@ -9,15 +9,11 @@ namespace {
 #if defined(CUDA_KERNEL)
 class DecodeStep : public GemmCall {
  public:
-  DecodeStep(const Tensor& x, const OptionalTensor& norm_weight, double eps, bool unit_offset,
-             int64_t activation)
-      : GemmCall(x, activation) {
+  DecodeStep(const Tensor& x, int64_t activation) : GemmCall(x, activation) {
     require(has_tensor_cores(device_.facts(0), p_.dtype), "x",
             "must be float16, or bfloat16 on sm_80 and later");
-    const int max_m = norm_weight ? gemm::kMaxGemvM : gemm::kMaxDecodeM;
-    require(p_.m >= 1 && p_.m <= max_m, "x", "must have 1 to ", max_m, " rows");
+    require(p_.m >= 1 && p_.m <= gemm::kMaxDecodeM, "x", "must have 1 to ", gemm::kMaxDecodeM, " rows");
     require(p_.k > 0 && p_.k % 8 == 0, "x", "must end in a multiple of 8");
-    if (norm_weight) p_.norm = norm_of("norm_weight", *norm_weight, p_.k, eps, unit_offset);
   }
 
   // Before anything else that concerns heads.
@@ -103,12 +99,11 @@ class DecodeStep : public GemmCall {
   std::vector<Tensor> before_append_;
 };
 
-Tensor norm_linear(const Tensor& x, const OptionalTensor& norm_weight, double eps, bool unit_offset,
-                   const Tensor& weight, const OptionalTensor& scales, const OptionalTensor& bias,
-                   const OptionalTensor& gate, const OptionalTensor& gate_table,
-                   const OptionalTensor& residual, const OptionalTensor& lora_x,
-                   const OptionalTensor& lora_weight, bool settled, int64_t arch) {
-  DecodeStep step(x, norm_weight, eps, unit_offset, 0);
+Tensor decode_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& scales,
+                     const OptionalTensor& bias, const OptionalTensor& gate, const OptionalTensor& gate_table,
+                     const OptionalTensor& residual, const OptionalTensor& lora_x,
+                     const OptionalTensor& lora_weight, bool settled, int64_t arch) {
+  DecodeStep step(x, 0);
   Tensor out = step.project({"weight", weight, "bias", bias, &scales});
   step.gate_and_add(gate, gate_table, residual);
   step.add_lora(lora_x, lora_weight);
@@ -116,13 +111,11 @@ Tensor norm_linear(const Tensor& x, const OptionalTensor& norm_weight, double ep
   return out;
 }
 
-Tensor norm_linear_glu(const Tensor& x, const OptionalTensor& norm_weight, double eps, bool unit_offset,
-                       const Tensor& gate_weight, const OptionalTensor& gate_scales,
-                       const OptionalTensor& gate_bias, const Tensor& up_weight,
-                       const OptionalTensor& up_scales, const OptionalTensor& up_bias, int64_t activation,
-                       const OptionalTensor& lora_x, const OptionalTensor& lora_weight, bool settled,
-                       int64_t arch) {
-  DecodeStep step(x, norm_weight, eps, unit_offset, activation);
+Tensor decode_glu(const Tensor& x, const Tensor& gate_weight, const OptionalTensor& gate_scales,
+                  const OptionalTensor& gate_bias, const Tensor& up_weight, const OptionalTensor& up_scales,
+                  const OptionalTensor& up_bias, int64_t activation, const OptionalTensor& lora_x,
+                  const OptionalTensor& lora_weight, bool settled, int64_t arch) {
+  DecodeStep step(x, activation);
   Tensor out = step.project({"gate_weight", gate_weight, "gate_bias", gate_bias, &gate_scales});
   step.multiply_by({"up_weight", up_weight, "up_bias", up_bias, &up_scales});
   step.add_lora(lora_x, lora_weight);
@@ -131,16 +124,15 @@ Tensor norm_linear_glu(const Tensor& x, const OptionalTensor& norm_weight, doubl
 }
 
 // Returns q, and writes into the KV cache.
-Tensor norm_qkv_append(const Tensor& x, const OptionalTensor& norm_weight, double eps, bool unit_offset,
-                       const Tensor& q_weight, const OptionalTensor& q_scales, const OptionalTensor& q_bias,
-                       const Tensor& k_weight, const OptionalTensor& k_scales, const OptionalTensor& k_bias,
-                       const Tensor& v_weight, const OptionalTensor& v_scales, const OptionalTensor& v_bias,
-                       const OptionalTensor& q_norm_weight, const OptionalTensor& k_norm_weight,
-                       double head_eps, bool head_unit_offset, const Tensor& cos, const Tensor& sin,
-                       const Tensor& keys, const Tensor& values, const Tensor& kv_lengths,
-                       const OptionalTensor& lora_x, const OptionalTensor& lora_weight, bool settled,
-                       int64_t arch) {
-  DecodeStep step(x, norm_weight, eps, unit_offset, 0);
+Tensor decode_qkv(const Tensor& x, const Tensor& q_weight, const OptionalTensor& q_scales,
+                  const OptionalTensor& q_bias, const Tensor& k_weight, const OptionalTensor& k_scales,
+                  const OptionalTensor& k_bias, const Tensor& v_weight, const OptionalTensor& v_scales,
+                  const OptionalTensor& v_bias, const OptionalTensor& q_norm_weight,
+                  const OptionalTensor& k_norm_weight, double head_eps, bool head_unit_offset,
+                  const Tensor& cos, const Tensor& sin, const Tensor& keys, const Tensor& values,
+                  const Tensor& kv_lengths, const OptionalTensor& lora_x, const OptionalTensor& lora_weight,
+                  bool settled, int64_t arch) {
+  DecodeStep step(x, 0);
   step.append_to(keys, values, kv_lengths);
   step.rotate(cos, sin);
   step.norm_heads(q_norm_weight, k_norm_weight, q_weight.size(0), head_eps, head_unit_offset);
@@ -154,22 +146,19 @@ Tensor norm_qkv_append(const Tensor& x, const OptionalTensor& norm_weight, doubl
 #endif
 
 const Op kOps[] = {
-    LTX_CUDA_OP(norm_linear,
-                "(Tensor x, Tensor? norm_weight, float eps, bool unit_offset, Tensor weight, Tensor? scales, "
-                "Tensor? bias, Tensor? gate, Tensor? gate_table, Tensor? residual, Tensor? lora_x, "
-                "Tensor? lora_weight, bool settled, int arch) -> Tensor"),
-    LTX_CUDA_OP(norm_linear_glu,
-                "(Tensor x, Tensor? norm_weight, float eps, bool unit_offset, Tensor gate_weight, "
-                "Tensor? gate_scales, Tensor? gate_bias, Tensor up_weight, Tensor? up_scales, "
-                "Tensor? up_bias, int activation, Tensor? lora_x, Tensor? lora_weight, bool settled, int "
-                "arch) -> Tensor"),
-    LTX_CUDA_OP(norm_qkv_append,
-                "(Tensor x, Tensor? norm_weight, float eps, bool unit_offset, Tensor q_weight, "
-                "Tensor? q_scales, Tensor? q_bias, Tensor k_weight, Tensor? k_scales, Tensor? k_bias, "
-                "Tensor v_weight, Tensor? v_scales, Tensor? v_bias, Tensor? q_norm_weight, "
-                "Tensor? k_norm_weight, float head_eps, bool head_unit_offset, Tensor cos, Tensor sin, "
-                "Tensor(a!) keys, Tensor(b!) values, Tensor kv_lengths, Tensor? lora_x, Tensor? lora_weight, "
+    LTX_CUDA_OP(decode_linear,
+                "(Tensor x, Tensor weight, Tensor? scales, Tensor? bias, Tensor? gate, Tensor? gate_table, "
+                "Tensor? residual, Tensor? lora_x, Tensor? lora_weight, bool settled, int arch) -> Tensor"),
+    LTX_CUDA_OP(decode_glu,
+                "(Tensor x, Tensor gate_weight, Tensor? gate_scales, Tensor? gate_bias, Tensor up_weight, "
+                "Tensor? up_scales, Tensor? up_bias, int activation, Tensor? lora_x, Tensor? lora_weight, "
                 "bool settled, int arch) -> Tensor"),
+    LTX_CUDA_OP(decode_qkv,
+                "(Tensor x, Tensor q_weight, Tensor? q_scales, Tensor? q_bias, Tensor k_weight, "
+                "Tensor? k_scales, Tensor? k_bias, Tensor v_weight, Tensor? v_scales, Tensor? v_bias, "
+                "Tensor? q_norm_weight, Tensor? k_norm_weight, float head_eps, bool head_unit_offset, "
+                "Tensor cos, Tensor sin, Tensor(a!) keys, Tensor(b!) values, Tensor kv_lengths, "
+                "Tensor? lora_x, Tensor? lora_weight, bool settled, int arch) -> Tensor"),
 };
 
 }  // namespace

@@ -156,7 +156,6 @@ gemm::Matrix GemmCall::weight_of(const Layer& layer) {
   require(p_.count == 1 || has_scales == p_.has_8_bit_weights(), layer.weight_name,
           "must have scales if the others do");
   if (!has_scales) return operand_of(layer.weight_name, layer.weight);
-  require(!p_.norm.weight, "norm_weight", "must not come with weights in 8 bits");
   require(p_.k % 16 == 0, "x", "must end in a multiple of 16, for weights in 8 bits");
   if (p_.count == 1 && is_e4m3(layer.weight)) p_.weight_format = EightBit::kE4M3;
   p_.weight_scales[p_.count - 1] = row_scales_of(device_, "scales", **layer.scales, layer.weight.size(0));

@@ -38,8 +38,8 @@ def _append(x: Tensor, norm: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: T
     lengths = x.new_full(x.shape[:1], keys.shape[1], dtype=torch.int32)
     layers = (q, None, None, k, None, None, v, None, None)
     heads = (None, None, EPS, False, cos.float(), sin.float())
-    queries = decode.norm_qkv_append(
-        x, norm, EPS, False, *layers, *heads, keys, values, lengths, None, None, True
+    queries = decode.decode_qkv(
+        norms.rmsnorm(x, norm, EPS), *layers, *heads, keys, values, lengths, None, None, True
     )
     return queries, keys[:, -1:], values[:, -1:]
 
@@ -130,10 +130,10 @@ PROBES = (
         "matrix_vector",
         "norm and SwiGLU, 16 tokens",
         lambda new: (new(16, 4096), new(4096), *new.weight(2, 14336, 4096)),
-        lambda x, norm, gate, up: decode.norm_linear_glu(
-            x, norm, EPS, False, gate, None, None, up, None, None, SILU, None, None, True
+        lambda x, norm, gate, up: decode.decode_glu(
+            norms.rmsnorm(x, norm, EPS), gate, None, None, up, None, None, SILU, None, None, True
         ),
-        stock.norm_linear_glu,
+        stock.norm_swiglu,
     ),
     Probe("matrix_vector", "norm, QKV and RoPE, 8 tokens", _decoding_layer, _append, stock.norm_qkv_rope),
     Probe(

@@ -30,7 +30,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causa
     return out.transpose(1, 2)
 
 
-def norm_linear_glu(x: Tensor, norm: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+def norm_swiglu(x: Tensor, norm: Tensor, gate: Tensor, up: Tensor) -> Tensor:
     x = rmsnorm(x, norm)
     return functional.silu(functional.linear(x, gate)) * functional.linear(x, up)
 

@@ -1,4 +1,4 @@
-"""One token a sample through a decoder layer, in as few launches as its batch and its weights allow."""
+"""One token a sample through a decoder layer."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..dispatch import rules
-from ..dispatch.limits import MAX_GEMV_M
 from ..ops import attention, decode, norms, weights
 from ..patching.linears import Adapter
 from .adapters import NO_EPILOGUE, NO_LORA, packed
@@ -65,18 +64,16 @@ def _modulated(x: Tensor, norm: StepNorm, shift: Tensor, zeros: Tensor) -> Tenso
 
 
 def _normed(x: Tensor, norm: StepNorm, zeros: Tensor) -> Tensor:
+    """A launch of its own: under it, the next GEMV already loads its weights."""
+    if norm.weight is None:
+        return x
     return _modulated(x, norm, zeros, zeros) if norm.unit_offset else norms.rmsnorm_op(x, *norm[:2])
 
 
-def _operands(
-    x: Tensor, norm: StepNorm, layers: Sequence[StepLinear], zeros: Tensor
-) -> tuple[list[Any], tuple[Any, ...]]:
+def _operands(x: Tensor, layers: Sequence[StepLinear]) -> tuple[list[Any], tuple[Any, ...]]:
     """The first arguments of a decode op, up to the last layer's bias, and its last, from the adapters on."""
-    has_8_bits = any(each.scales is not None for each in layers)
-    if norm.weight is not None and (len(x) > MAX_GEMV_M or has_8_bits):
-        x, norm = _normed(x, norm, zeros), NO_NORM
-    operands = [x, *norm]
-    in_place = not has_8_bits or (
+    operands: list[Any] = [x]
+    in_place = all(each.scales is None for each in layers) or (
         rules.reads_8_bit_weights(len(x))
         and decode.supports_k(x.shape[1], in_8_bits=True)
         and len({each.weight.dtype for each in layers}) == 1
@@ -91,24 +88,24 @@ def _operands(
     if not any(each.adapters for each in layers):
         return operands, (*NO_LORA, in_place)
     down, up = packed(layers, x.dtype)
-    thin = decode.norm_linear(x, *norm, down, None, None, *NO_EPILOGUE, *NO_LORA, False)
+    thin = decode.decode_linear(x, down, None, None, *NO_EPILOGUE, *NO_LORA, False)
     return operands, (thin, up, in_place)
 
 
 def _add(x: Tensor, update: Tensor, linear: StepLinear, norm: StepNorm, gate: Any, zeros: Tensor) -> Tensor:
     """`x + gate * linear(update)`, or `x + norm(linear(update))`."""
-    operands, last = _operands(update, NO_NORM, [linear], zeros)
+    operands, last = _operands(update, [linear])
     if norm.weight is None:
-        return decode.norm_linear(*operands, *gate, x, *last)
-    return _modulated(decode.norm_linear(*operands, *NO_EPILOGUE, *last), norm, x, zeros)
+        return decode.decode_linear(*operands, *gate, x, *last)
+    return _modulated(decode.decode_linear(*operands, *NO_EPILOGUE, *last), norm, x, zeros)
 
 
 def step_layer(layer: StepLayer, x: Tensor, kv_cache: Sequence[Tensor], inputs: StepInputs) -> Tensor:
     """x is `[B, width]`. Its key and value go into the KV cache at `lengths - 1`."""
     lengths, mask, ropes, gates, zeros = inputs
     (q_norm, k_norm), gate = layer.head_norms, gates[layer.residual_factor]
-    operands, last = _operands(x, layer.norms[0], layer.qkv, zeros)
-    query = decode.norm_qkv_append(
+    operands, last = _operands(_normed(x, layer.norms[0], zeros), layer.qkv)
+    query = decode.decode_qkv(
         *operands, q_norm.weight, *k_norm, *ropes[layer.rope], *kv_cache, lengths, *last
     )
     operands = [query, *kv_cache, mask, lengths, layer.scale, True, layer.window]
@@ -118,12 +115,11 @@ def step_layer(layer: StepLayer, x: Tensor, kv_cache: Sequence[Tensor], inputs: 
         else attention.attention_op(*operands, False)[0]
     )
     x = _add(x, heads.flatten(1), layer.out, layer.post_norms[0], gate, zeros)
-    operands, last = _operands(x, layer.norms[1], layer.glu, zeros)
-    gated = decode.norm_linear_glu(*operands, layer.activation, *last)
+    operands, last = _operands(_normed(x, layer.norms[1], zeros), layer.glu)
+    gated = decode.decode_glu(*operands, layer.activation, *last)
     return _add(x, gated, layer.down, layer.post_norms[1], gate, zeros)
 
 
 def step_logits(x: Tensor, norm: StepNorm, head: StepLinear, zeros: Tensor) -> Tensor:
-    """The head's thousands of blocks would each take the norm again."""
-    operands, last = _operands(_normed(x, norm, zeros), NO_NORM, [head], zeros)
-    return decode.norm_linear(*operands, *NO_EPILOGUE, *last)
+    operands, last = _operands(_normed(x, norm, zeros), [head])
+    return decode.decode_linear(*operands, *NO_EPILOGUE, *last)

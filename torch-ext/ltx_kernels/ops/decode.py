@@ -1,7 +1,6 @@
 """The fused ops of a decoding step.
 
-Each may first take an RMSNorm of x, which scales by `1 + weight` with `unit_offset`. A weight with scales is
-INT8 or e4m3, with a scale for each row, and takes no norm. Adapters come as `linear_op` takes them.
+A weight with scales is INT8 or e4m3, with a scale for each row. Adapters come as `linear_op` takes them.
 `settled` promises that no launch which may still be running writes the weights, so they are read early.
 """
 
@@ -18,7 +17,6 @@ from ..dispatch.limits import (
     DECODE_HEAD_DIM_MULTIPLE,
     MAX_DECODE_BATCH,
     MAX_DECODE_K,
-    MAX_GEMV_M,
     MAX_HEAD_DIM,
     VECTOR_BYTES,
 )
@@ -39,13 +37,13 @@ def supports_head_dim(head_dim: int) -> bool:
     return head_dim % DECODE_HEAD_DIM_MULTIPLE == 0 and 0 < head_dim <= MAX_HEAD_DIM
 
 
-def _like_outputs(x: Tensor, *others: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], others[3].shape[0]))
+def _like_outputs(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-def _like_queries(x: Tensor, *others: Any) -> Tensor:
+def _like_queries(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
     head_dim = others[-7].shape[3]
-    return x.new_empty((x.shape[0], 1, others[3].shape[0] // head_dim, head_dim))
+    return x.new_empty((x.shape[0], 1, weight.shape[0] // head_dim, head_dim))
 
 
 def _check(name: str, tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> None:
@@ -58,14 +56,10 @@ def _norm(x: Tensor, weight: Tensor | None, eps: float, unit_offset: bool) -> Te
     return x if weight is None else normalize(x, weight.float() + unit_offset, eps).to(x.dtype)
 
 
-def _input(x: Tensor, norm_weight: Tensor | None, eps: float, unit_offset: bool, scales: Any) -> Tensor:
-    require(norm_weight is None or scales is None, "norm_weight", "not come with weights in 8 bits")
+def _check_input(x: Tensor) -> None:
     require(x.dtype in (torch.float16, torch.bfloat16, torch.float32), "x", "be floating point")
     require(x.dim() > 0 and supports_k(x.shape[-1]), "x", f"end in a multiple of 8, up to {MAX_DECODE_K}")
-    most = MAX_DECODE_BATCH if norm_weight is None else MAX_GEMV_M
-    require(0 < math.prod(x.shape[:-1]) <= most, "x", f"have 1 to {most} rows")
-    _check("norm_weight", norm_weight, x.dtype, x.shape[-1])
-    return _norm(x, norm_weight, eps, unit_offset)
+    require(0 < math.prod(x.shape[:-1]) <= MAX_DECODE_BATCH, "x", f"have 1 to {MAX_DECODE_BATCH} rows")
 
 
 def _project(x: Tensor, lora: tuple[Any, Any], **layers: tuple[Tensor, Any, Any, int]) -> list[Tensor]:
@@ -85,27 +79,26 @@ def _project(x: Tensor, lora: tuple[Any, Any], **layers: tuple[Tensor, Any, Any,
 
 
 @inference_op(_like_outputs, path=GEMM)
-def norm_linear(
-    x: Tensor, norm_weight: Tensor | None, eps: float, unit_offset: bool,
-    weight: Tensor, scales: Tensor | None, bias: Tensor | None,
+def decode_linear(
+    x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None,
     gate: Tensor | None, gate_table: Tensor | None, residual: Tensor | None,
     lora_x: Tensor | None, lora_weight: Tensor | None, settled: bool, arch: int,
 ) -> Tensor:  # fmt: skip
-    x = _input(x, norm_weight, eps, unit_offset, scales)
+    _check_input(x)
     (out,) = _project(x, (lora_x, lora_weight), **{"": (weight, scales, bias, len(weight))})
     return gate_and_add(out, gate, gate_table, residual).to(x.dtype)
 
 
 @inference_op(_like_outputs, path=GEMM)
-def norm_linear_glu(
-    x: Tensor, norm_weight: Tensor | None, eps: float, unit_offset: bool,
-    gate_weight: Tensor, gate_scales: Tensor | None, gate_bias: Tensor | None,
+def decode_glu(
+    x: Tensor, gate_weight: Tensor, gate_scales: Tensor | None, gate_bias: Tensor | None,
     up_weight: Tensor, up_scales: Tensor | None, up_bias: Tensor | None,
     activation: int, lora_x: Tensor | None, lora_weight: Tensor | None, settled: bool, arch: int,
 ) -> Tensor:  # fmt: skip
     require(0 <= activation < len(ACTIVATIONS), "activation", f"be an index into {ACTIVATIONS}")
+    _check_input(x)
     gate, up = _project(
-        _input(x, norm_weight, eps, unit_offset, gate_scales),
+        x,
         (lora_x, lora_weight),
         gate_=(gate_weight, gate_scales, gate_bias, len(gate_weight)),
         up_=(up_weight, up_scales, up_bias, len(gate_weight)),
@@ -114,9 +107,8 @@ def norm_linear_glu(
 
 
 @inference_op(_like_queries, path=GEMM)
-def norm_qkv_append(
-    x: Tensor, norm_weight: Tensor | None, eps: float, unit_offset: bool,
-    q_weight: Tensor, q_scales: Tensor | None, q_bias: Tensor | None,
+def decode_qkv(
+    x: Tensor, q_weight: Tensor, q_scales: Tensor | None, q_bias: Tensor | None,
     k_weight: Tensor, k_scales: Tensor | None, k_bias: Tensor | None,
     v_weight: Tensor, v_scales: Tensor | None, v_bias: Tensor | None,
     q_norm_weight: Tensor | None, k_norm_weight: Tensor | None, head_eps: float, head_unit_offset: bool,
@@ -126,10 +118,10 @@ def norm_qkv_append(
     """Returns q, and writes k and v at `kv_lengths - 1` for the samples where that is inside the cache.
 
     The fp32 tables turn as many of a head's first columns as they have. A weight of the norm of q that is
-    wider than a head makes both norms span the heads.
+    wider than a head makes both norms span the heads. With `head_unit_offset` they scale by `1 + weight`.
     """
     require(x.dim() == 2, "x", "be [B, D]")
-    x = _input(x, norm_weight, eps, unit_offset, q_scales)
+    _check_input(x)
     require(keys.dim() == 4, "keys", "be [B, capacity, kv_heads, head_dim]")
     batch, (_, capacity, kv_heads, head_dim), turning = len(x), keys.shape, cos.shape[-1]
     require(
