@@ -99,7 +99,7 @@ def takes_int8_attention(query: Tensor, key: Tensor, causal: bool) -> bool:
     """For a model that was given that precision."""
     if torch.is_grad_enabled() or query.dtype == torch.float32:
         return False
-    mean_keys_seen = key.shape[1] - causal * query.shape[1] // 2
+    mean_keys_seen = key.shape[1] - (query.shape[1] // 2 if causal else 0)
     is_long = query.shape[1] >= MIN_INT8_QUERIES and mean_keys_seen >= MIN_INT8_KEYS
     return is_long and paths.takes("int8", query.device) and (query.is_cpu or has_tensor_cores(query))
 
