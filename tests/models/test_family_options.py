@@ -396,7 +396,8 @@ def test_falcon_with_another_activation(k):
 
 @pytest.mark.parametrize(("name", "norms"), [("gemma", 5), ("gemma2", 9), ("gemma3", 13)])
 def test_every_norm_of_gemma_is_one_op(k, name, norms):
-    assert ops_of_a_match(k, LanguageModel(name))["adaln"] == 2 * norms
+    ops = ops_of_a_match(k, LanguageModel(name))
+    assert ops["adaln"] + ops["add_adaln"] == 2 * norms
 
 
 def test_gemmas_small_weights_are_not_lost_beside_the_one(k):
