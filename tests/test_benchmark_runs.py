@@ -80,12 +80,21 @@ def test_ops_are_timed_in_their_own_order_and_workers_clean_up(tmp_path, monkeyp
 
 def test_a_resumed_run_keeps_its_results_and_adds_the_rest(tmp_path):
     path = tmp_path / "results.json"
-    assert run("benchmarks", "linear 256", "--resume", "--output", str(path)).returncode == 0
+    assert run("benchmarks", "small 256,4096,4096", "--resume", "--output", str(path)).returncode == 0
     (kept,) = json.loads(path.read_text())["results"].items()
-    result = run("benchmarks", "linear 256", "linear 512", "--resume", "--jobs", "2", "--output", str(path))
+    result = run(
+        "benchmarks",
+        "small 256,4096,4096",
+        "small 512,4096,4096",
+        "--resume",
+        "--jobs",
+        "2",
+        "--output",
+        str(path),
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     assert "2 of 2 results" in result.stdout
-    assert "linear 256" not in result.stdout
+    assert "small 256,4096,4096" not in result.stdout
     assert next(iter(json.loads(path.read_text())["results"].items())) == kept
 
 
@@ -105,7 +114,7 @@ def test_results_of_another_build_are_neither_mixed_in_nor_lost(tmp_path):
     path = tmp_path / "results.json"
     output.save(path, output.environment("cpu") | {"build": "older"}, {"case": RESULT})
     before = path.read_text()
-    result = run("benchmarks", "linear 256", "--resume", "--output", str(path))
+    result = run("benchmarks", "small 256,4096,4096", "--resume", "--output", str(path))
     assert result.returncode == 2
     assert f"--resume: {path} was measured with build older" in result.stderr
     assert path.read_text() == before
