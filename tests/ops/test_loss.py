@@ -1,6 +1,7 @@
 """Cross-entropy and its gradient against fp64."""
 
 import contextlib
+import functools
 import math
 
 import pytest
@@ -59,6 +60,16 @@ def test_a_label_that_is_no_class_is_not_silent(k, device, request, label):
             k.ops.loss.cross_entropy(*inputs)
     else:
         assert k.ops.loss.cross_entropy(*inputs)[0].isnan().all()
+
+
+@pytest.mark.parametrize("label", [-1, 8])
+def test_a_models_loss_stops_at_a_label_that_is_no_class(k, label):
+    """On a GPU that ends the CUDA context, as it does in the stock model."""
+    loss_of = functools.partial(k.fused.loss.next_token_loss, torch.zeros(1, 4, 8))
+    with EMULATED.running(k):
+        assert loss_of(torch.tensor([[label, 0, -100, 7]])).item() == pytest.approx(math.log(8))
+        with pytest.raises(RuntimeError, match=r"^labels must be"):
+            loss_of(torch.tensor([[0, label, -100, 7]]))
 
 
 @pytest.mark.gpu

@@ -33,5 +33,11 @@ def next_token_loss(
         targets = functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
     targets = targets.to(logits.device).flatten().contiguous()
     total = cross_entropy(logits.view(len(targets), -1), targets, ignore_index)[0].sum()
-    count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
+    counts = targets != ignore_index
+    # As in stock. The kernel's NaN alone would be dropped in silence, by a loss scaler or Trainer's log.
+    is_class = targets.clamp(0, logits.shape[-1] - 1) == targets
+    torch._assert_async(
+        (is_class >= counts).all(), "labels must be tokens of the vocabulary, or ignore_index"
+    )
+    count = counts.sum() if num_items_in_batch is None else num_items_in_batch
     return total / (count.to(total.device) if isinstance(count, Tensor) else count)
