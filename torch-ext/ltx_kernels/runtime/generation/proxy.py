@@ -58,7 +58,7 @@ class ModelProxy:
         self._model, self._graph_cache, self._outcome = model, graph_cache, outcome
         self._is_cache_given, self._may_change = is_cache_given, True
         self._decoder: Decoder | None = None
-        self._stand_in: static_cache.StandIn | None = None
+        self._static_cache: static_cache.DeferredStaticCache | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -66,7 +66,7 @@ class ModelProxy:
     def _prepare_cache_for_generation(self, config: Any, arguments: dict[str, Any], *others: Any) -> None:
         if config.cache_implementation == "static" and config.use_cache and not self._is_cache_given:
             try:
-                self._stand_in = static_cache.StandIn(self._model, config, arguments, *others)
+                self._static_cache = static_cache.DeferredStaticCache(self._model, config, arguments, *others)
                 return
             except NotCovered as reason:
                 self._outcome.reason = str(reason)
@@ -82,7 +82,9 @@ class ModelProxy:
             result = type(self._model)._sample(self, input_ids, **arguments)
             is_cache_returned = not isinstance(result, Tensor)
             self._stop_decoding(keep_step=not (self._is_cache_given or is_cache_returned))
-            return self._stand_in.hand_back(result) if self._stand_in and is_cache_returned else result
+            return (
+                self._static_cache.hand_back(result) if self._static_cache and is_cache_returned else result
+            )
         finally:
             self._stop_decoding()
 

@@ -9,7 +9,7 @@ from .coverage import CACHE_NAMES, check_batch, require
 from .weights import Weights
 
 
-class StandIn:
+class DeferredStaticCache:
     """Gives the call a dynamic cache, whose buffers and graph can be kept and whose prefill needs no mask."""
 
     def __init__(
