@@ -191,6 +191,14 @@ class Autoencoder(Subject):
 
 VAE = Autoencoder("ltx-vae-0.9.0")
 FLUX, LTX2, DIT = Flux("flux"), Ltx2("ltx2"), Dit("dit")
+LTX2_IN_FULL = Ltx2(
+    "ltx2",
+    gated_attn=True,
+    audio_gated_attn=True,
+    cross_attn_mod=True,
+    audio_cross_attn_mod=True,
+    perturbed_attn=True,
+)
 WAN, WAN_I2V, VACE = Wan("wan"), Wan("wan-i2v"), Wan("wan-vace")
 QWEN_IMAGE, QWEN_EDIT = QwenImage("qwen-image"), QwenImage("qwen-image", zero_cond_t=True)
 FLUX2 = Flux2("flux2")

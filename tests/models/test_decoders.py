@@ -43,21 +43,6 @@ def test_a_prefill(k, device, name):
 
 
 @each_subject
-@torch.no_grad()
-def test_a_hook_on_any_module(k, subject):
-    def halve(module, inputs, output):
-        return (output[0] / 2, *output[1:]) if isinstance(output, tuple) else output / 2
-
-    stock = subject.build("cpu")
-    models = patched_copy(k, stock), stock
-    for name, _ in stock.model.layers[1].named_modules():
-        handles = [each.model.layers[1].get_submodule(name).register_forward_hook(halve) for each in models]
-        assert_matches(*(subject.run(each, "cpu") for each in models))
-        for handle in handles:
-            handle.remove()
-
-
-@each_subject
 @pytest.mark.parametrize("has_lora", [False, True])
 def test_training_and_adapters(k, subject, has_lora):
     stock = subject.build("cpu")

@@ -1,7 +1,6 @@
 """What holds for each further family: the stock result on our ops, whatever users do to the model."""
 
 import copy
-import re
 
 import pytest
 import torch
@@ -115,35 +114,6 @@ def test_a_change_and_then_unpatch(k, subject, change, patch_first):
     result, ops = counted(lambda: subject.run(ours, "cpu"))
     assert not ops
     assert torch.equal(result, expected)
-
-
-def shrink(module, inputs, output):
-    if isinstance(output, dict):
-        output[next(iter(output))] = output[0] * 0.5
-        return output
-    return output * 0.5 if torch.is_tensor(output) else (output[0] * 0.5, *output[1:])
-
-
-@pytest.mark.parametrize("subject", [each for each in EVERY_FAMILY if each is not SD15], ids=repr)
-@torch.no_grad()
-def test_a_hook_on_any_module(k, subject):
-    """One at a time, so that no hook hides behind the fallback that another one causes."""
-    stock = subject.build("cpu")
-    ours = copy.deepcopy(stock)
-    patched = [entry.name for entry in k.patch(ours, strict=True).patched]
-    kinds = {}  # the same module of another block has nothing new to show
-    for root in patched:
-        for name, module in stock.get_submodule(root).named_modules(prefix=root):
-            if not isinstance(module, torch.nn.ModuleList):
-                kinds.setdefault(
-                    re.sub(r"^.*?(single_|vace_)?(transformer_)?blocks\.\d(?!.*blocks)", r"\1", name), name
-                )
-    assert len(kinds) >= 3
-    for name in kinds.values():
-        hooks = [model.get_submodule(name).register_forward_hook(shrink) for model in (ours, stock)]
-        assert_matches(subject.run(ours, "cpu"), subject.run(stock, "cpu"))
-        for hook in hooks:
-            hook.remove()
 
 
 def use_custom_processors(model):

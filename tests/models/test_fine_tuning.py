@@ -1,6 +1,7 @@
 """LoRAs are trained in our GEMMs, with autocast or not, and a language model's loss holds no fp32 logits."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -10,11 +11,18 @@ from transformers import Trainer, TrainingArguments
 
 from tests.accuracy import assert_model_accurate
 from tests.gpu_checks import gpu_half, is_hopper
+from tests.models.family_subjects import EVERY_FAMILY, FALCON, LTX2_IN_FULL, SD15
 from tests.models.smollm2 import language_model_of_slice
-from tests.models.subjects import Llama, Ltx, OurOps, patched_copy
+from tests.models.subjects import DECODERS, Llama, Ltx, OurOps, assert_matches, patched_copy
 from tests.models.workflows import assert_gradients_match, each_subject, gradients
 
 LLAMA = Llama()
+FAMILIES = {
+    **{each.name: each for each in EVERY_FAMILY if each is not SD15},
+    **{name: Llama(**DECODERS[name]) for name in ("gemma3", "olmo2", "granite")},
+    "ltx2-in-full": LTX2_IN_FULL,
+}
+each_family = pytest.mark.parametrize("subject", FAMILIES.values(), ids=FAMILIES)
 
 
 def with_lora(model, layers, name="default", fp32=True, **options):
@@ -38,7 +46,7 @@ def seeded_gradients(subject, model, device, dtype=None):
         output = subject.run(model.train(), device)
     output.float().sin().sum().backward()
     return output.detach(), torch.cat(
-        [each.grad.flatten() for each in model.parameters() if each.requires_grad]
+        [each.grad.flatten() for each in model.parameters() if each.grad is not None]
     )
 
 
@@ -118,6 +126,45 @@ def test_checkpointing_with_dropout_and_accumulation(k, subject, reentrant):
             subject.run(model.train(), "cpu", length).sin().mean().backward()
         results.append({name: each.grad for name, each in model.named_parameters()})
     assert_gradients_match(*results)
+
+
+@each_family
+def test_every_family_draws_the_stock_dropout_masks(k, subject):
+    """With gradients or without: reentrant checkpointing takes the two passes to be the same."""
+    stock = with_lora(subject.build("cpu"), subject.lora_targets, lora_dropout=0.3)
+    ours, expected = patched_copy(k, stock), seeded_gradients(subject, stock, "cpu")
+    torch.testing.assert_close(seeded_gradients(subject, ours, "cpu"), expected, rtol=1e-3, atol=1e-3)
+    torch.manual_seed(5)
+    with torch.no_grad():
+        assert_matches(subject.run(ours, "cpu"), expected[0])
+
+
+@pytest.fixture
+def norms_autocast_as_on_a_gpu():
+    """The CPU's autocast leaves them in 16 bits."""
+
+    def in_fp32(op, *args):
+        with torch.autocast("cpu", enabled=False):
+            return op(*(each.float() if torch.is_tensor(each) else each for each in args))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in ("layer_norm", "rms_norm", "group_norm"):
+            assert torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA")
+            library.impl(name, functools.partial(in_fp32, getattr(torch.ops.aten, name)), "AutocastCPU")
+        yield
+
+
+@each_family
+@pytest.mark.usefixtures("norms_autocast_as_on_a_gpu")
+def test_every_family_trains_a_lora_under_autocast(k, subject):
+    stock = with_lora(subject.build("cpu", torch.bfloat16), subject.lora_targets)
+    with OurOps() as ops:
+        ours = seeded_gradients(subject, patched_copy(k, stock), "cpu", torch.bfloat16)
+    usual = seeded_gradients(subject, stock, "cpu", torch.bfloat16)
+    assert ours[0].dtype == usual[0].dtype
+    for each in zip(ours, usual, seeded_gradients(subject, stock.float(), "cpu"), strict=True):
+        assert_model_accurate(*each)
+    assert bool(ops.counts["pack_lora"]) == (subject is not FALCON)
 
 
 def test_a_frozen_matrix_gets_no_gradient_and_a_trained_base_gets_its_own(k):

@@ -14,11 +14,12 @@ from ..dispatch import rules
 from ..ops import attention as ops
 from ..ops import attention_int8, fp8
 from ..ops.quantized import FP8, Format
-from ..patching.guards import are_alike, is_recast, is_stock_sdpa, needs_gradients
+from ..patching.guards import are_alike, bare_mark, is_recast, is_stock_sdpa, needs_gradients
 from ..patching.marks import mark_of
 from ..patching.pending import Activation, Pending, value
 from . import attention_backward
-from .linear import joint_linear, linear
+from .children import call
+from .linear import has_effects, joint_linear, linear
 from .qk_norm_rope import Rope, qk_norm_rope
 from .quantized import Quantizable, Quantized
 
@@ -30,10 +31,23 @@ class AttentionSpec(NamedTuple):
     norms: tuple[str, ...] = ()  # of q and of k
     norms_span_heads: bool = False
     widths: Callable[[Any], list[int]] | None = None  # from the module to those of one projection's parts
+    # What only hooks and dropout can tell.
+    projects_values_first: bool = False
+    norms_take_heads_first: bool = False  # `[B, H, S, D]`
 
 
-def _split_joined(joined: Tensor, widths: list[int] | None) -> Sequence[Tensor]:
-    return joined.chunk(3, dim=-1) if widths is None else joined.split(widths, dim=-1)
+def _project(module: Any, spec: AttentionSpec, x: Activation, context: Activation | None) -> Sequence[Tensor]:
+    layers = [module._modules[name] for name in spec.projections]
+    if len(layers) == 1:
+        joined = value(linear(module, layers[0], x))
+        return joined.chunk(3, dim=-1) if spec.widths is None else joined.split(spec.widths(module), dim=-1)
+    inputs = [x, *[x if context is None else context] * 2]
+    if spec.projects_values_first and any(has_effects(*each) for each in zip(layers, inputs)):
+        values, query, key = [value(linear(module, layers[index], inputs[index])) for index in (2, 0, 1)]
+        return query, key, values
+    if context is None:
+        return joint_linear(module, layers, x)
+    return [value(linear(module, layers[0], x)), *joint_linear(module, layers[1:], context)]
 
 
 def qkv(
@@ -52,13 +66,7 @@ def qkv(
 
     With `is_last_use`, nothing reads x later.
     """
-    layers = [module._modules[name] for name in spec.projections]
-    if len(layers) == 1:
-        parts = _split_joined(value(linear(module, layers[0], x)), spec.widths and spec.widths(module))
-    elif context is None:
-        parts = joint_linear(module, layers, x)
-    else:
-        parts = [value(linear(module, layers[0], x)), *joint_linear(module, layers[1:], context)]
+    parts = _project(module, spec, x, context)
     if is_last_use and isinstance(x, Pending):
         x.release()
 
@@ -73,7 +81,11 @@ def qkv(
         parts = list(parts)  # handed over, so that each is freed once its norm has run
         query, key = qk_norm_rope(norms, parts.pop(0), parts.pop(0), rope, key_rope)
         return [split(query), split(key), split(parts[0])]
-    return [*qk_norm_rope(norms, split(parts[0]), split(parts[1]), rope, key_rope), split(parts[2])]
+    query, key = split(parts[0]), split(parts[1])
+    if spec.norms_take_heads_first and not all(bare_mark(each) for each in norms):
+        query = value(call(norms[0], query.transpose(1, 2))).transpose(1, 2)
+        key, norms = value(call(norms[1], key.transpose(1, 2))).transpose(1, 2), []
+    return [*qk_norm_rope(norms, query, key, rope, key_rope), split(parts[2])]
 
 
 class CausalMask(Pending):

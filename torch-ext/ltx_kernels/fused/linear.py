@@ -114,7 +114,17 @@ class PendingLinear(Quantizable):
 
 def linear(owner: nn.Module, layer: nn.Module, x: Activation) -> Activation:
     found = read(layer, x)
-    return layer(value(x)) if found is None else PendingLinear(mark_of(owner).precision.gemm, found, x)
+    if found is None:
+        return layer(value(x))
+    result = PendingLinear(mark_of(owner).precision.gemm, found, x)
+    # Masks are drawn in the stock order: reentrant checkpointing's first pass calls the layer in its place.
+    return result.value() if found.has_dropout() else result
+
+
+def has_effects(layer: nn.Module, x: Activation) -> bool:
+    """Whether it matters when the layer runs: it draws random numbers, or runs someone else's code."""
+    found = read(layer, x)
+    return found is None or found.has_dropout()
 
 
 def joint_linear(owner: nn.Module, layers: Sequence[nn.Module], x: Activation) -> Sequence[Tensor]:

@@ -191,6 +191,16 @@ def norm_modulate(module: nn.Module, x: Activation, scale: Modulation, shift: Mo
     return PendingWide(fused, lambda: _modulated(module, value(x), scale, shift))
 
 
+def norm_modulate_each(
+    module: nn.Module, x: Activation, *terms: tuple[Modulation, Modulation]
+) -> list[Activation]:
+    """One call of the norm, with each scale and shift. Our kernel repeats it; a hook must see it once."""
+    if bare_mark(module) is not None:
+        return [norm_modulate(module, x, scale, shift) for scale, shift in terms]
+    normed = module(value(x))
+    return [normed * (1 + summed(scale)) + summed(shift) for scale, shift in terms]
+
+
 def _modulated(module: nn.Module, x: Tensor, scale: Modulation, shift: Modulation) -> Tensor:
     if scale.in_fp32:
         return (module(x.float()) * (1 + summed(scale)) + summed(shift)).type_as(x)

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.utils._pytree import register_pytree_node
 
 from ..patching.pending import Pending
-from .qk_norm_rope import PREPARED, Rope, rope_of_pairs
+from ..patching.prepared import attach, copies_of
+from .qk_norm_rope import Rope, rope_of_pairs
 
 
 class PendingTables(Pending):
@@ -24,9 +25,13 @@ class PendingTables(Pending):
         return self._tables
 
     def _repeated(self, half: Tensor) -> Tensor:
-        table = half.repeat_interleave(2, dim=-1).expand(self.batch, -1, -1)
-        setattr(table, PREPARED, half)
-        return table
+        return attach(half.repeat_interleave(2, dim=-1).expand(self.batch, -1, -1), half)
+
+    def rope(self) -> Rope | None:
+        if self._tables is not None:  # other code has seen them
+            return rope_of_pairs(*self._tables)
+        cos, sin = self.halves
+        return Rope(cos.unsqueeze(2), sin.unsqueeze(2), 2 * cos.shape[-1], True)
 
 
 # So that a graph finds its inputs.
@@ -39,13 +44,9 @@ register_pytree_node(
 
 def without_repeats(tables: Any) -> Any:
     """For tables that have been through `prepare_pairs`; any others stay as they are."""
-    if not all(hasattr(each, PREPARED) for each in tables):
-        return tables
-    return PendingTables([getattr(each, PREPARED) for each in tables], len(tables[0]))
+    halves = copies_of(*tables)
+    return tables if halves is None else PendingTables(halves, len(tables[0]))
 
 
 def rope_of_tables(tables: Any) -> Rope | None:
-    if not isinstance(tables, PendingTables):
-        return rope_of_pairs(*tables)
-    cos, sin = tables.halves
-    return Rope(cos.unsqueeze(2), sin.unsqueeze(2), 2 * cos.shape[-1], True)
+    return tables.rope() if isinstance(tables, PendingTables) else rope_of_pairs(*tables)

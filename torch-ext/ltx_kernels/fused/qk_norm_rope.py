@@ -11,13 +11,10 @@ from ..ops import rope as ops
 from ..ops.checks import can_broadcast
 from ..patching.guards import are_alike, are_beside, is_plain_tensor, needs_gradients
 from ..patching.pending import Activation, like, value
+from ..patching.prepared import attach, copies_of
 from .autocast import narrowed
 from .children import call
 from .norm_modulate import fusable_rms
-
-# A stock table may carry a copy of itself as `Rope` wants it, made once a step. Whatever makes a new tensor
-# of the table, as context parallelism does, sheds the copy.
-PREPARED = "prepared_for_rope"
 
 
 class Rope(NamedTuple):
@@ -36,32 +33,27 @@ def rope_of_pairs(cos: Any, sin: Any) -> Rope | None:
     if cos.dim() != 3 or cos.shape != sin.shape:
         return None
     span = cos.shape[-1]
-    if hasattr(cos, PREPARED) and hasattr(sin, PREPARED):
-        cos, sin = getattr(cos, PREPARED), getattr(sin, PREPARED)
+    cos, sin = copies_of(cos, sin) or (cos, sin)
     return Rope(cos.unsqueeze(2), sin.unsqueeze(2), span, True)
 
 
 def prepare_pairs(table: Tensor, source: Tensor) -> Tensor:
     """For `rope_of_pairs`. `source` is the table, or what that is an expanded view of."""
-    if source.shape[-1] % 2 == 0:
-        setattr(table, PREPARED, source[..., ::2].contiguous())
-    return table
+    return table if source.shape[-1] % 2 else attach(table, source[..., ::2].contiguous())
 
 
 def rope_of_halves(cos: Any, sin: Any) -> Rope | None:
     """From `[B, H, S, head_dim / 2]` tables."""
     if cos.dim() != 4 or cos.shape != sin.shape:
         return None
-    if hasattr(cos, PREPARED) and hasattr(sin, PREPARED):
-        return Rope(getattr(cos, PREPARED), getattr(sin, PREPARED), 2 * cos.shape[-1], False)
-    return Rope(cos.transpose(1, 2), sin.transpose(1, 2), 2 * cos.shape[-1], False)
+    span = 2 * cos.shape[-1]
+    cos, sin = copies_of(cos, sin) or (cos.transpose(1, 2), sin.transpose(1, 2))
+    return Rope(cos, sin, span, False)
 
 
 def prepare_halves(table: Tensor) -> Tensor:
     """The ops with gradients want a value for each half, and every layer would save a copy of its own."""
-    if torch.is_grad_enabled():
-        setattr(table, PREPARED, table.transpose(1, 2).tile(2))
-    return table
+    return attach(table, table.transpose(1, 2).tile(2)) if torch.is_grad_enabled() else table
 
 
 def _alternate(table: Tensor, first: int) -> Tensor:
@@ -73,15 +65,12 @@ def rope_of_alternates(tables: Any, head_dim: int) -> Rope | None:
     cos, sin = tables
     if cos.shape[2:] != (1, head_dim) or cos.shape != sin.shape:
         return None
-    if hasattr(cos, PREPARED) and hasattr(sin, PREPARED):
-        return Rope(getattr(cos, PREPARED), getattr(sin, PREPARED), head_dim, True)
-    return Rope(_alternate(cos, 0), _alternate(sin, 1), head_dim, True)
+    cos, sin = copies_of(cos, sin) or (_alternate(cos, 0), _alternate(sin, 1))
+    return Rope(cos, sin, head_dim, True)
 
 
 def prepare_alternates(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    setattr(cos, PREPARED, _alternate(cos, 0))
-    setattr(sin, PREPARED, _alternate(sin, 1))
-    return cos, sin
+    return attach(cos, _alternate(cos, 0)), attach(sin, _alternate(sin, 1))
 
 
 def _real_and_imaginary(table: Tensor) -> Tensor:
@@ -92,13 +81,13 @@ def rope_of_complex(table: Tensor, head_dim: int) -> Rope | None:
     """From a complex `[S, head_dim / 2]` table."""
     if not table.is_complex() or table.shape[1:] != (head_dim // 2,):
         return None
-    cos, sin = (getattr(table, PREPARED) if hasattr(table, PREPARED) else _real_and_imaginary(table)).unbind()
+    (both,) = copies_of(table) or [_real_and_imaginary(table)]
+    cos, sin = both.unbind()
     return Rope(cos, sin, head_dim, True)
 
 
 def prepare_complex(table: Tensor) -> Tensor:
-    setattr(table, PREPARED, _real_and_imaginary(table))
-    return table
+    return attach(table, _real_and_imaginary(table))
 
 
 def covers(rope: Rope | None, x: Activation) -> bool:

@@ -51,6 +51,9 @@ class Linear(NamedTuple):
     def dtype(self) -> torch.dtype:
         return self.weight.dtype if self.compute_dtype is None else self.compute_dtype
 
+    def has_dropout(self) -> bool:
+        return self.adapters is not None and any(each.dropout is not None for each in self.adapters)
+
     def split(self, widths: list[int]) -> list[Linear]:
         """The layers that give each of these runs of outputs."""
         biases, scales = [

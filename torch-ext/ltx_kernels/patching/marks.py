@@ -17,6 +17,7 @@ from .hub_layers import is_hub_forward
 from .patch import RUN_STOCK, Patch
 from .pending import value
 from .precision import Precision
+from .prepared import shed_copies
 from .stock_code import Skip, StockCode, defining_class, is_foreign, mirrored, source_of
 from .trust import look_again
 
@@ -62,6 +63,8 @@ class PatchMark(Mark):
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         look_again()
+        if module._forward_pre_hooks or module._forward_hooks:
+            shed_copies(module, (args, kwargs))
         if not is_intercepted() and self.code.is_intact(module) and not paths.is_ruled_out(module):
             result = self.forward(module, *args, **kwargs)
             if result is not RUN_STOCK:

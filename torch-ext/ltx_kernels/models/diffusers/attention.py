@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from ... import fused
 from ...fused.autocast import as_wide_as
+from ...patching.guards import bare_mark, has_hooks
 from ...patching.marks import mark_of
 from ...patching.patch import Patch, patch
 from ...patching.stock_code import Skip, StockCode, defining_class, mirrored, source_of
@@ -91,6 +92,15 @@ def has_stock_processor(attn: Any) -> bool:
         if processor is known:
             return processor.__call__ is call and code.is_intact(attn)
     return False
+
+
+def may_change_its_input(attn: Any) -> bool:
+    """Whether a hook or a user's processor gets it."""
+    return (
+        bare_mark(attn) is None
+        or not has_stock_processor(attn)
+        or any(has_hooks(each) for each in attn.children())
+    )
 
 
 def _has_default_backend(attn: Any, facts: Facts) -> bool:

@@ -10,7 +10,7 @@ from ...fused import Activation, activate, add, call, linear, linear_of_joined, 
 from ...fused.qk_norm_rope import covers
 from ...fused.streams import join
 from ...patching.patch import RUN_STOCK, Family, patch
-from .attention import attend, attention_patch, has_stock_processor
+from .attention import attend, attention_patch, has_stock_processor, may_change_its_input
 from .joint import FUSED_SPECS, SPECS, finish_stream, joint_out, joint_qkv, rope_of_tokens, saturate
 from .layers import LAYERS
 
@@ -74,6 +74,8 @@ def single_block(
     x, start = join(encoder_hidden_states, hidden_states), encoder_hidden_states.shape[1]
     branch, gate = call(self.norm, x, emb=temb)
     expanded = activate(self.act_mlp, linear(self, self.proj_mlp, branch))
+    if may_change_its_input(self.attn):
+        expanded = value(expanded)
     attended = call(
         self.attn, hidden_states=branch, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {})
     )

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...fused import Activation, call, linear_of_joined, value
+from ...fused import Activation, call, linear, linear_of_joined, value
 from ...fused.packed import packed_linear, packed_qkv
 from ...fused.qk_norm_rope import covers
+from ...fused.streams import split
 from ...patching.patch import RUN_STOCK
-from .attention import attend, attention_patch, has_stock_processor
-from .joint import FUSED_SPECS, SPECS, joint_out, joint_qkv, rope_of_tokens
+from .attention import attend, attention_patch, has_stock_processor, to_out
+from .joint import FUSED_SPECS, SPECS, joint_qkv, rope_of_tokens
 
 JOINT_INPUTS = "hidden_states encoder_hidden_states attention_mask image_rotary_emb"
 INPUTS = "hidden_states attention_mask image_rotary_emb"
@@ -74,7 +75,9 @@ def joint_attention(
     if rope is not None and not covers(rope, image):
         return RUN_STOCK
     heads = joint_qkv(self, specs, image, text, self.head_dim, rope, text_rope)
-    return joint_out(self, _attend(self, heads, attention_mask, start, **kwargs), start)
+    text, image = split(_attend(self, heads, attention_mask, start, **kwargs), start)
+    text = linear(self, self.to_add_out, text)
+    return to_out(self, image), text
 
 
 @attention_patch(

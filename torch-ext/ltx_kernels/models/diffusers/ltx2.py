@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ...fused import Activation, AttentionSpec, add, call, linear, modulations, norm_modulate, qkv, value
+from ...fused.norm_modulate import norm_modulate_each
 from ...fused.qk_norm_rope import covers, prepare_halves, prepare_pairs, rope_of_halves, rope_of_pairs
 from ...fused.residual import summed
 from ...patching.guards import has_hooks
@@ -18,7 +19,7 @@ from .layers import LAYERS
 SOURCE = "diffusers.models.transformers.transformer_ltx2"
 INPUTS = "hidden_states encoder_hidden_states attention_mask query_rotary_emb key_rotary_emb"
 SPEC = AttentionSpec(QKV, ("norm_q", "norm_k"), norms_span_heads=True)
-PERTURBED = "LTX2PerturbedAttnProcessor"
+PERTURBED, PERTURBED_SPEC = "LTX2PerturbedAttnProcessor", SPEC._replace(projects_values_first=True)
 ROPES = {"interleaved": rope_of_pairs, "split": rope_of_halves}
 
 
@@ -51,7 +52,8 @@ def attention(
     x, context, rope, key_rope = hidden_states, encoder_hidden_states, None, None
     if kwargs or not has_stock_processor(self) or self.rope_type not in ROPES:
         return RUN_STOCK
-    if (perturbation_mask is not None or all_perturbed) and type(self.processor).__name__ != PERTURBED:
+    spec = PERTURBED_SPEC if type(self.processor).__name__ == PERTURBED else SPEC
+    if (perturbation_mask is not None or all_perturbed) and spec is SPEC:
         return RUN_STOCK
     if query_rotary_emb is not None:
         rope = ROPES[self.rope_type](*query_rotary_emb)
@@ -66,7 +68,7 @@ def attention(
     if all_perturbed:  # guidance passes the values on in attention's place
         attended = linear(self, self.to_v, x if context is None else context)
     else:
-        query, key, values = qkv(self, SPEC, x, context, heads=self.heads, rope=rope, key_rope=key_rope)
+        query, key, values = qkv(self, spec, x, context, heads=self.heads, rope=rope, key_rope=key_rope)
         attended = attend(self, query, key, values, mask_of_heads(self, attention_mask, key))
         if perturbation_mask is not None:
             attended = values.flatten(2).lerp(value(attended), perturbation_mask)
@@ -122,10 +124,7 @@ class Stream:
     def offer(self, norm: Any, table: Tensor, embedding: Tensor, gate_embedding: Tensor) -> list[Any]:
         """Its inputs to the audio-to-video and the video-to-audio attention, and the gate of its update."""
         a2v_scale, a2v_shift, v2a_scale, v2a_shift = modulations(embedding, table[:4])
-        branches = (
-            norm_modulate(norm, self.x, a2v_scale, a2v_shift),
-            norm_modulate(norm, self.x, v2a_scale, v2a_shift),
-        )
+        branches = norm_modulate_each(norm, self.x, (a2v_scale, a2v_shift), (v2a_scale, v2a_shift))
         return [*branches, *modulations(gate_embedding, table[4:])]
 
     def attend_to_other(

@@ -61,15 +61,14 @@ def attention(
     if rotary_emb is not None or len(text) != x.shape[0] or (has_image and text.shape[1] <= TEXT_TOKENS):
         return RUN_STOCK
     (query,) = fused.project_heads(self, QUERY, x, heads, 1)
-
-    def attend_to(spec: AttentionSpec, context: Tensor, mask: Tensor | None) -> Activation:
-        key, values = fused.project_heads(self, spec, context, heads, 2)
-        return attend(self, query, key, values, mask, has_all_keys=True)
-
+    key, values = fused.project_heads(
+        self, text_spec, text[:, -TEXT_TOKENS:] if has_image else text, heads, 2
+    )
     if not has_image:
-        return to_out(self, attend_to(text_spec, text, attention_mask))
-    of_image = value(attend_to(image_spec, text[:, :-TEXT_TOKENS], None))
-    return to_out(self, value(attend_to(text_spec, text[:, -TEXT_TOKENS:], attention_mask)) + of_image)
+        return to_out(self, attend(self, query, key, values, attention_mask, has_all_keys=True))
+    image_key, image_values = fused.project_heads(self, image_spec, text[:, :-TEXT_TOKENS], heads, 2)
+    of_image = value(attend(self, query, image_key, image_values, None, has_all_keys=True))
+    return to_out(self, value(attend(self, query, key, values, attention_mask, has_all_keys=True)) + of_image)
 
 
 @patch("residual + norm + modulation", BLOCK)

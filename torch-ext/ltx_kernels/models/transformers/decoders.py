@@ -62,7 +62,9 @@ SPECS = {
     ),
     "Gemma": GEMMA,
     "Gemma2": GEMMA2._replace(softcap="attn_logit_softcapping"),
-    "Gemma3": GEMMA2._replace(qkv=HEAD_NORMS, has_rope_by_type=True, body="TextModel"),
+    "Gemma3": GEMMA2._replace(
+        qkv=HEAD_NORMS._replace(norms_take_heads_first=True), has_rope_by_type=True, body="TextModel"
+    ),
     "Olmo2": OLMO2,
     "Olmo3": OLMO2._replace(
         window=QWEN2.window, has_layer_types=True, has_rope_by_type=True, passes_use_cache=False
