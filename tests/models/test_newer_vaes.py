@@ -58,6 +58,15 @@ def test_fp32_matches_stock(k, where, subject, frames):
     assert all(each.is_contiguous() for each in results)
 
 
+@pytest.mark.parametrize("name", ["conv2d", "conv3d"])
+@torch.no_grad()
+def test_a_replaced_convolution_gets_only_its_own_layers(k, name, monkeypatch):
+    stock, convolve = WAN_22.build("cpu"), getattr(torch.nn.functional, name)
+    ours = patched_copy(k, stock)
+    monkeypatch.setattr(torch.nn.functional, name, lambda *arguments: convolve(*arguments) * 0.5)
+    assert_matches(WAN_22.run(ours, "cpu"), WAN_22.run(stock, "cpu"))
+
+
 @each_vae
 @torch.no_grad()
 def test_bf16_is_as_accurate_as_stock(k, where, subject):

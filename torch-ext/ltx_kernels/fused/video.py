@@ -189,15 +189,14 @@ class Filters(NamedTuple):
         if outputs:
             weight = nn.functional.pad(weight, (0, x.shape[4] - weight.shape[4], *(0,) * 7, outputs - count))
         geometry = self.stride, self.padding, self.dilation
+        # Not through `functional`: what replaces one of its convolutions must not get the other's layers.
         if (weight.shape[1], self.stride[0], self.padding[0]) == (1, 1, 0) and weight.shape[2] > 1:
             images, weight = x.flatten(0, 1).movedim(-1, 1), weight[:, 0].contiguous().movedim(-1, 1)
             stride, padding, dilation = (each[1:] for each in geometry)
-            result = nn.functional.conv2d(images, weight, None, stride, padding, dilation, self.groups)
+            result = torch.conv2d(images, weight, None, stride, padding, dilation, self.groups)
             result = result.movedim(1, -1).unflatten(0, x.shape[:2])
         else:
-            result = nn.functional.conv3d(
-                x.movedim(-1, 1), weight.movedim(-1, 1), None, *geometry, self.groups
-            )
+            result = torch.conv3d(x.movedim(-1, 1), weight.movedim(-1, 1), None, *geometry, self.groups)
             result = result.movedim(1, -1)
         video.set(result[..., :count] if outputs else result, self.bias)
 
