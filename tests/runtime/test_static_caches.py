@@ -64,3 +64,13 @@ def test_the_ordinary_path_gets_the_static_cache(k, device, reason, config, batc
     ours, _ = twins.check(prompt_of(device, batch), return_dict_in_generate=True, **STATIC)
     twins.assert_ordinary(reason)
     assert type(ours[cache_name(twins.ours)]) is StaticCache
+
+
+@pytest.mark.parametrize(
+    "config", [{"sliding_window": 5}, {**SLIDING, "sliding_window": 1}], ids=["stray", "one"]
+)
+def test_a_window_that_a_dynamic_cache_would_treat_otherwise(k, config):
+    """Llama's mask ignores a `sliding_window` in its config, but its caches do not."""
+    twins = Twins(k, "cpu", **config)
+    twins.check(prefill_chunk_size=4, **STATIC)
+    twins.assert_ordinary("the cache's window is not the model's")

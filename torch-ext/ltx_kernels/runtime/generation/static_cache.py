@@ -22,14 +22,23 @@ class DeferredStaticCache:
         require(
             not (is_returned and any(each.window for each in layers)), "a static sliding cache is returned"
         )
-        static_arguments, dynamic_config = dict(arguments), copy.copy(config)
+        static_arguments, dynamic_arguments, dynamic_config = (
+            dict(arguments),
+            dict(arguments),
+            copy.copy(config),
+        )
+        dynamic_config.cache_implementation = None
+        model._prepare_cache_for_generation(dynamic_config, dynamic_arguments, mode, batch, *others)
+        self._name = next(name for name in CACHE_NAMES if dynamic_arguments.get(name) is not None)
+        self._dynamic = dynamic_arguments[self._name]
+        # With any other window, or one of a single token, the two kinds of cache drop different keys.
+        for held, layer in zip(self._dynamic.layers, layers):
+            is_alike = not held.is_sliding or held.sliding_window == layer.window > 1
+            require(is_alike, "the cache's window is not the model's")
         if is_returned:
             model._prepare_cache_for_generation(config, static_arguments, mode, batch, *others)
-        dynamic_config.cache_implementation = None
-        model._prepare_cache_for_generation(dynamic_config, arguments, mode, batch, *others)
-        self._name = next(name for name in CACHE_NAMES if arguments.get(name) is not None)
         self._static: Any = static_arguments.get(self._name)
-        self._dynamic = arguments[self._name]
+        arguments.update(dynamic_arguments)
 
     def hand_back(self, output: Any) -> Any:
         """With the static cache that was asked for. It is filled a layer at a time, to save memory."""
