@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from tests.emulator import Emulated
+from tests.models.vision import load_attention_inputs
 from tests.ops import int8_checks, test_lora
+from tests.ops.attention_oracle import written_out
 from tests.ops.linear_forms import BY_NAME, FORMS
 
 BINDINGS = ("attention", "gemm", "gemm_call", "gemm_scaled", "quantize", "row_layout")
@@ -89,3 +91,17 @@ def test_hidden_keys_and_nans(k, arch):
     with MMA.running(k, arch=arch):
         int8_checks.check_hidden_keys(k, 64, FP16, "cpu")
         int8_checks.check_nans(k, "cpu")
+
+
+@each_attention
+def test_real_attention_inputs(k, arch):
+    """Each head's first queries, against all of its keys."""
+    for query, key, values in ([each.to(FP16) for each in layer] for layer in load_attention_inputs("cpu")):
+        heads = query[:, :64], key, values
+        exact, _ = written_out(*(each.double() for each in heads))
+        with MMA.running(k, arch=arch):
+            result = k.attention(*heads, int8=True)
+        assert int8_checks.distance(result, exact) < 0.02
+        if arch == 90:
+            expected = int8_checks.reference(k, *heads)
+            assert int8_checks.distance(result, expected) < int8_checks.distance(result, exact) / 3
