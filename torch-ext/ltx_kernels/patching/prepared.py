@@ -27,7 +27,7 @@ def copies_of(*tables: Tensor) -> list[Any] | None:
 def shed_copies(module: nn.Module, arguments: object) -> None:
     """The module's hooks may change a table in place. Those of FSDP and its kin do not."""
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    if not all(getattr(each, "__module__", "").startswith("torch.distributed") for each in hooks):
+    if not all(str(getattr(each, "__module__", "")).startswith("torch.distributed") for each in hooks):
         for each in tree_leaves(arguments):
             if isinstance(each, Tensor) and hasattr(each, _COPY):
                 setattr(each, _COPY, None)

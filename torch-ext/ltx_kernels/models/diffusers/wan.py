@@ -61,9 +61,8 @@ def attention(
     if rotary_emb is not None or len(text) != x.shape[0] or (has_image and text.shape[1] <= TEXT_TOKENS):
         return RUN_STOCK
     (query,) = fused.project_heads(self, QUERY, x, heads, 1)
-    key, values = fused.project_heads(
-        self, text_spec, text[:, -TEXT_TOKENS:] if has_image else text, heads, 2
-    )
+    prompt = text[:, -TEXT_TOKENS:] if has_image else text
+    key, values = fused.project_heads(self, text_spec, prompt, heads, 2)
     if not has_image:
         return to_out(self, attend(self, query, key, values, attention_mask, has_all_keys=True))
     image_key, image_values = fused.project_heads(self, image_spec, text[:, :-TEXT_TOKENS], heads, 2)

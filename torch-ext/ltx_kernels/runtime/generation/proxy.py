@@ -82,9 +82,8 @@ class ModelProxy:
             result = type(self._model)._sample(self, input_ids, **arguments)
             is_cache_returned = not isinstance(result, Tensor)
             self._stop_decoding(keep_step=not (self._is_cache_given or is_cache_returned))
-            return (
-                self._static_cache.hand_back(result) if self._static_cache and is_cache_returned else result
-            )
+            static = self._static_cache
+            return static.hand_back(result) if static and is_cache_returned else result
         finally:
             self._stop_decoding()
 

@@ -22,11 +22,8 @@ class DeferredStaticCache:
         require(
             not (is_returned and any(each.window for each in layers)), "a static sliding cache is returned"
         )
-        static_arguments, dynamic_arguments, dynamic_config = (
-            dict(arguments),
-            dict(arguments),
-            copy.copy(config),
-        )
+        static_arguments, dynamic_arguments = dict(arguments), dict(arguments)
+        dynamic_config = copy.copy(config)
         dynamic_config.cache_implementation = None
         model._prepare_cache_for_generation(dynamic_config, dynamic_arguments, mode, batch, *others)
         self._name = next(name for name in CACHE_NAMES if dynamic_arguments.get(name) is not None)
