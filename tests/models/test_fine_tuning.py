@@ -141,7 +141,7 @@ def test_every_family_draws_the_stock_dropout_masks(k, subject):
 
 @pytest.fixture
 def norms_autocast_as_on_a_gpu():
-    """The CPU's autocast leaves them in 16 bits."""
+    """The CPU's autocast leaves them in 16 bits. Which of them CUDA's widens depends on the release."""
 
     def in_fp32(op, *args):
         with torch.autocast("cpu", enabled=False):
@@ -149,8 +149,10 @@ def norms_autocast_as_on_a_gpu():
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name in ("layer_norm", "rms_norm", "group_norm"):
-            assert torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA")
-            library.impl(name, functools.partial(in_fp32, getattr(torch.ops.aten, name)), "AutocastCPU")
+            if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA"):
+                library.impl(name, functools.partial(in_fp32, getattr(torch.ops.aten, name)), "AutocastCPU")
+        with torch.autocast("cpu"):
+            assert torch.layer_norm(torch.ones(2).bfloat16(), (2,)).dtype == torch.float32
         yield
 
 
