@@ -41,10 +41,12 @@ def _project(module: Any, spec: AttentionSpec, x: Activation, context: Activatio
     if len(layers) == 1:
         joined = value(linear(module, layers[0], x))
         return joined.chunk(3, dim=-1) if spec.widths is None else joined.split(spec.widths(module), dim=-1)
-    inputs = [x, *[x if context is None else context] * 2]
-    if spec.projects_values_first and any(has_effects(*each) for each in zip(layers, inputs)):
-        values, query, key = [value(linear(module, layers[index], inputs[index])) for index in (2, 0, 1)]
-        return query, key, values
+    if spec.projects_values_first:
+        source = x if context is None else context
+        in_order = (layers[2], source), (layers[0], x), (layers[1], source)
+        if any(has_effects(*each) for each in in_order):
+            values, query, key = [value(linear(module, *each)) for each in in_order]
+            return query, key, values
     if context is None:
         return joint_linear(module, layers, x)
     return [value(linear(module, layers[0], x)), *joint_linear(module, layers[1:], context)]
