@@ -8,7 +8,8 @@ from diffusers.models.normalization import RMSNorm
 from diffusers.models.transformers import transformer_qwenimage, transformer_wan
 
 from tests.accuracy import assert_model_accurate
-from tests.models.subjects import assert_matches, counted
+from tests.models.family_subjects import FLUX2
+from tests.models.subjects import Llama, Ltx, assert_matches, counted, patched_copy
 
 
 @pytest.mark.parametrize("per_token", [False, True])
@@ -46,3 +47,20 @@ def test_a_complex_rope(k, device):
     )
     assert ops == {"norm_rope_qk": 1}
     assert_matches(list(result), expected)
+
+
+@pytest.mark.parametrize("subject", [Ltx(), Llama(), FLUX2], ids=["ltx", "llama", "flux2"])
+@pytest.mark.parametrize("shape", [(), (1,)], ids=str)
+@torch.no_grad()
+def test_a_bias_that_broadcasts(k, where, subject, shape):
+    stock = subject.build(where)
+    ours = patched_copy(k, stock)
+    subject.run(ours, where)
+    for model in (ours, stock):
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Linear):
+                layer.bias = torch.nn.Parameter(torch.full(shape, 0.125, device=where))
+    assert_matches(subject.run(ours, where), subject.run(stock, where))
+    if isinstance(subject, Llama):
+        tokens = [each.generate(subject.prompt(where), max_new_tokens=3) for each in (ours, stock)]
+        assert torch.equal(*tokens)

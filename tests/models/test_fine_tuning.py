@@ -1,7 +1,9 @@
 """LoRAs are trained in our GEMMs, with autocast or not, and a language model's loss holds no fp32 logits."""
 
+import contextlib
 import copy
 import functools
+import weakref
 
 import pytest
 import torch
@@ -219,6 +221,44 @@ def test_the_loss(k, device, case):
         )
         results[-1] += (float(len(output)),)
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "case", ["plain", "gemma2", "granite", "autocast", "adapted head", "saved with hooks", "last tokens"]
+)
+def test_the_logits_may_be_changed_in_place_before_backward(k, device, case):
+    def run(model):
+        with torch.autocast(device, torch.float16, enabled=case == "autocast"), saving():
+            outputs = model(tokens, labels=tokens[:, -kept:], logits_to_keep=kept)
+        outputs.logits.div_(0.25)
+        outputs.loss.backward(retain_graph=True)
+        (outputs.loss + outputs.logits.sin().mean()).backward()
+        return {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+
+    def saving():
+        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
+        return hooks if case == "saved with hooks" else contextlib.nullcontext()
+
+    stock, tokens = Llama(**DECODERS.get(case, {})).build(device).requires_grad_(), LLAMA.prompt(device)
+    kept = 5 if case == "last tokens" else 0
+    if case == "adapted head":
+        with_lora(stock, ["lm_head", "q_proj"])
+    with OurOps() as ops:
+        result = run(patched_copy(k, stock))
+    assert ops.counts["cross_entropy_backward"] == 2
+    tolerance = 2e-2 if case == "autocast" else 1e-4
+    torch.testing.assert_close(result, run(stock), rtol=tolerance, atol=tolerance)
+
+
+def test_the_loss_copies_no_logits_and_holds_no_weight_after_backward(k):
+    model, tokens = patched_copy(k, with_lora(LLAMA.build("cpu"), ["q_proj"])), LLAMA.prompt("cpu")
+    outputs = model(tokens, labels=tokens)
+    loss, logits = outputs.loss, weakref.ref(outputs.logits.untyped_storage())
+    head = weakref.ref(model.lm_head.weight)
+    del outputs, model
+    assert logits() is not None
+    loss.backward()
+    assert (logits(), head()) == (None, None)
 
 
 def test_backward_keeps_less_than_half_of_what_stock_does(k):

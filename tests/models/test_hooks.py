@@ -66,16 +66,10 @@ def test_a_hook_on_any_module(k, subject):
         assert_matches(*({name: run_with_hooks(subject, model, name)} for model in (ours, stock)))
 
 
-class OneVideo(Ltx):
-    def run(self, model, device):
-        inputs = torch.randn(1, 20, 40, generator=torch.Generator().manual_seed(1)).split([8, 32], dim=2)
-        return model(*inputs, torch.tensor([500]), None, 1, 4, 5, (0.32, 32, 32))[0]
-
-
 @pytest.mark.parametrize(
     ("subject", "block", "attention"),
     [
-        (OneVideo(), "transformer_blocks.0", "attn1"),
+        (Ltx(), "transformer_blocks.0", "attn1"),
         (LTX2, "transformer_blocks.0", "attn1"),
         (WAN, "blocks.0", "attn1"),
         (QWEN_IMAGE, "transformer_blocks.0", "attn"),

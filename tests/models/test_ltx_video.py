@@ -134,9 +134,9 @@ def test_the_stock_tables_are_freed_and_a_hook_gets_them_again(k, device, monkey
         seen.append(kwargs["image_rotary_emb"])
         are_alive.append([each() is not None for each in made])
 
-    def noting(tables):
+    def noting(tables, batch):
         made.extend(weakref.ref(each.untyped_storage()) for each in tables)
-        return without_repeats(tables)
+        return without_repeats(tables, batch)
 
     family, stock, seen, made, are_alive = k.models.diffusers.ltx_video, LTX.build(device), [], [], []
     without_repeats = family.without_repeats

@@ -65,7 +65,7 @@ def test_a_label_that_is_no_class_is_not_silent(k, device, request, label):
 @pytest.mark.parametrize("label", [-1, 8])
 def test_a_models_loss_stops_at_a_label_that_is_no_class(k, label):
     """On a GPU that ends the CUDA context, as it does in the stock model."""
-    loss_of = functools.partial(k.fused.loss.next_token_loss, torch.zeros(1, 4, 8))
+    loss_of = functools.partial(k.fused.loss.next_token_loss, torch.zeros(1, 4, 8), remake=None)
     with EMULATED.running(k):
         assert loss_of(torch.tensor([[label, 0, -100, 7]])).item() == pytest.approx(math.log(8))
         with pytest.raises(RuntimeError, match=r"^labels must be"):

@@ -30,8 +30,9 @@ def read(layer: nn.Module | Linear, x: Activation, more_columns: int = 0) -> Lin
     """None if the layer has to be called, be it only for the error that it raises on x."""
     if type(layer) is nn.Linear and is_trusted(layer):  # the usual case, in the fewest steps
         own: Any = layer._parameters
-        if type(own.get("weight")) is nn.Parameter and "bias" in own:
-            return Linear(own["weight"], own["bias"], layer)
+        weight, bias = own.get("weight"), own.get("bias")
+        if type(weight) is nn.Parameter and "bias" in own and linears.has_whole_bias(weight, bias):
+            return Linear(weight, bias, layer)
     if isinstance(layer, Linear):  # some of a layer's outputs: see packed.py
         return layer
     is_training = torch.is_grad_enabled()

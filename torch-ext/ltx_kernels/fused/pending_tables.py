@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import register_pytree_node
 
 from ..patching.pending import Pending
-from ..patching.prepared import attach, copies_of
+from ..patching.prepared import attach
 from .qk_norm_rope import Rope, rope_of_pairs
 
 
@@ -25,7 +25,7 @@ class PendingTables(Pending):
         return self._tables
 
     def _repeated(self, half: Tensor) -> Tensor:
-        return attach(half.repeat_interleave(2, dim=-1).expand(self.batch, -1, -1), half)
+        return attach(half.expand(self.batch, -1, -1).repeat_interleave(2, dim=-1), half)
 
     def rope(self) -> Rope | None:
         if self._tables is not None:  # other code has seen them
@@ -42,10 +42,9 @@ register_pytree_node(
 )
 
 
-def without_repeats(tables: Any) -> Any:
-    """For tables that have been through `prepare_pairs`; any others stay as they are."""
-    halves = copies_of(*tables)
-    return tables if halves is None else PendingTables(halves, len(tables[0]))
+def without_repeats(tables: tuple[Tensor, ...], batch: int) -> PendingTables:
+    """From the tables of all the samples, or of one that stands for all."""
+    return PendingTables([each[..., ::2].contiguous() for each in tables], batch)
 
 
 def rope_of_tables(tables: Any) -> Rope | None:

@@ -37,9 +37,8 @@ def rope_of_pairs(cos: Any, sin: Any) -> Rope | None:
     return Rope(cos.unsqueeze(2), sin.unsqueeze(2), span, True)
 
 
-def prepare_pairs(table: Tensor, source: Tensor) -> Tensor:
-    """For `rope_of_pairs`. `source` is the table, or what that is an expanded view of."""
-    return table if source.shape[-1] % 2 else attach(table, source[..., ::2].contiguous())
+def prepare_pairs(table: Tensor) -> Tensor:
+    return table if table.shape[-1] % 2 else attach(table, table[..., ::2].contiguous())
 
 
 def rope_of_halves(cos: Any, sin: Any) -> Rope | None:

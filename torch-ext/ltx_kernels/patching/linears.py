@@ -111,6 +111,11 @@ def _casting_hook(module: nn.Module, name: str) -> Any:
     return hook
 
 
+def has_whole_bias(weight: Tensor, bias: Tensor | None) -> bool:
+    """Or none. PyTorch also takes one that broadcasts."""
+    return bias is None or bias.shape == weight.shape[:1]
+
+
 def _read_stored(layer: Any) -> Linear:
     hook = _casting_hook(layer, "LayerwiseCastingHook")
     weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
@@ -126,12 +131,14 @@ def _read_stored(layer: Any) -> Linear:
 def _read_dense(layer: Any) -> Linear:
     if type(layer) is not nn.Linear:
         raise Unreadable(FOREIGN)
+    own: Any = layer._parameters
+    if own.get("weight") is not None and not has_whole_bias(own["weight"], own.get("bias")):
+        raise Unreadable(MISMATCHED)
     if not is_trusted(layer):
         if _has_wrapper(layer):
             return _read_stored(layer)
         if not guards.runs_stock(layer):
             raise Unreadable(HOOKED)
-    own: Any = layer._parameters
     if "weight" not in own or "bias" not in own:
         raise Unreadable(FOREIGN)
     weight, bias = own["weight"], own["bias"]

@@ -33,7 +33,7 @@ def rotary_tables(self: Any, coords: Tensor, device: Any = None) -> tuple[Tensor
         return RUN_STOCK
     tables = mark_of(self).stock(self, coords, device)
     return tuple(
-        [prepare_halves(each) if self.rope_type == "split" else prepare_pairs(each, each) for each in tables]
+        [prepare_halves(each) if self.rope_type == "split" else prepare_pairs(each) for each in tables]
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...fused import Activation, AttentionSpec, add, call, modulations, norm_modulate, qkv, value
 from ...fused.pending_tables import rope_of_tables, without_repeats
-from ...fused.qk_norm_rope import covers, prepare_pairs
+from ...fused.qk_norm_rope import covers
 from ...patching.guards import has_hooks
 from ...patching.marks import mark_of
 from ...patching.patch import RUN_STOCK, Family, patch
@@ -27,8 +27,8 @@ SPEC = AttentionSpec(QKV, ("norm_q", "norm_k"), norms_span_heads=True)
 def rotary_tables(
     self: Any, hidden_states: Tensor, num_frames: Any = None, height: Any = None, width: Any = None,
     rope_interpolation_scale: Any = None, video_coords: Any = None,
-) -> tuple[Tensor, ...] | None:  # fmt: skip
-    if has_hooks(self):  # a hook could change the tables in place
+) -> Activation | None:  # fmt: skip
+    if self.dim % 2 or has_hooks(self):  # a hook could change the tables in place
         return RUN_STOCK
     scales = () if rope_interpolation_scale is None else rope_interpolation_scale
     is_shared = video_coords is None and not any(isinstance(each, Tensor) and each.dim() for each in scales)
@@ -36,12 +36,7 @@ def rotary_tables(
     tables = mark_of(self).stock(
         self, samples, num_frames, height, width, rope_interpolation_scale, video_coords
     )
-    return tuple(
-        [
-            prepare_pairs(each.expand(len(hidden_states), -1, -1) if is_shared else each, each)
-            for each in tables
-        ]
-    )
+    return without_repeats(tables, len(hidden_states))
 
 
 @attention_patch(
@@ -94,8 +89,7 @@ def transformer(
     if self.gradient_checkpointing and torch.is_grad_enabled():  # the blocks' patches run under it
         return RUN_STOCK
     batch, mask = len(hidden_states), encoder_attention_mask
-    rope = self.rope(hidden_states, num_frames, height, width, rope_interpolation_scale, video_coords)
-    rope = without_repeats(rope)
+    rope = call(self.rope, hidden_states, num_frames, height, width, rope_interpolation_scale, video_coords)
     if mask is not None and mask.dim() == 2:
         mask = ((1 - mask.to(hidden_states.dtype)) * -10000.0)[:, None]
     tokens = [self.proj_in(hidden_states)]  # in a list, so that the first block can free them
