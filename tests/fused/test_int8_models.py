@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
@@ -74,8 +75,14 @@ def counts_of(ops):
 
 
 GEMMS = {
-    LTX: {"adaln_int8": 4, "linear_qkv_int8": 2, "linear_int8": 10},
-    LLAMA: {"rmsnorm_int8": 4, "linear_qkv_int8": 2, "linear_glu_int8": 2, "linear_int8": 4},
+    LTX: {"adaln_int8": 4, "linear_qkv_int8": 2, "linear_int8": 10, "quantize_int8": 2},
+    LLAMA: {
+        "rmsnorm_int8": 4,
+        "linear_qkv_int8": 2,
+        "linear_glu_int8": 2,
+        "linear_int8": 4,
+        "quantize_int8": 2,
+    },
 }
 
 
@@ -96,6 +103,24 @@ def test_each_value_runs_what_it_names(k, where, half, subject, int8):
         bool(attention),
     )
     assert distance(result, subject.run(stock.float(), where)) < LIMITS[subject]
+
+
+@each_subject
+def test_an_mlps_hidden_rows_are_freed_before_its_last_gemm(k, where, half, subject, monkeypatch):
+    def quantize(x):
+        hidden.append(weakref.ref(x.untyped_storage()))
+        return own_quantize(x)
+
+    def linear(*operands):
+        assert all(each() is None for each in hidden)
+        return own_linear(*operands)
+
+    format, hidden = k.ops.quantized.INT8, []
+    own_quantize, own_linear = format.quantize, format.linear
+    monkeypatch.setattr(format, "quantize", quantize)
+    monkeypatch.setattr(format, "linear", linear)
+    subject.run(int8_copy(k, subject.build(where, half)), where)
+    assert len(hidden) == 2
 
 
 def test_attention_combines_with_fp8(k, where, fp8_device):

@@ -67,6 +67,7 @@ def test_a_prefill_is_in_fp8_and_decoding_is_not(k, where, family):
         "linear_qkv_fp8": 2,
         "attention_fp8": 2,
         "linear_glu_fp8": 2,
+        "quantize_fp8": 2,
         "linear_fp8": 4,
     }
     assert distance(result, subject.run(stock.float(), where)) < LIMITS[LLAMA]

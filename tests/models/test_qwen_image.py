@@ -6,6 +6,7 @@ from diffusers import QwenImageControlNetModel
 from diffusers.models.attention_dispatch import attention_backend
 from diffusers.models.transformers.transformer_qwenimage import QwenImageTransformerBlock
 
+from tests.models.autoencoders import PeakMemory
 from tests.models.family_subjects import QWEN_EDIT, QWEN_IMAGE, QwenImage, counts_in_bf16, ops_of_a_match
 from tests.models.subjects import assert_matches, counted, patched_copy
 from tests.ops.probes import Calls
@@ -37,6 +38,15 @@ def test_it_runs_fused_throughout(k, subject):
 @pytest.mark.parametrize("subject", [QWEN_IMAGE, QWEN_EDIT], ids=repr)
 def test_one_sample_with_a_short_prompt(k, where, subject):
     assert counts_in_bf16(k, subject, where, batch=1).kernels["attention"] == LAYERS
+
+
+def test_the_images_mlp_does_not_hold_attentions_output(k):
+    """The text's share of it is a view. The MLP holds the residual, its norm, and four times their width."""
+    block = patched_copy(k, QWEN_IMAGE.build("cpu")).transformer_blocks[0]
+    image, text, temb = (torch.randn(shape) for shape in [(1, 512, 128), (1, 4, 128), (1, 128)])
+    with PeakMemory() as memory:
+        block(image, text, None, temb)
+    assert memory.peak < 6.5 * image.nbytes
 
 
 def test_masked_text_has_no_effect(k):

@@ -174,6 +174,18 @@ def test_self_attention_holds_q_k_v_and_one_more(k):
     assert memory.peak < 4.5 * x.nbytes
 
 
+def test_an_mlp_holds_neither_its_blocks_input_nor_the_stock_tables(k):
+    """It holds its hidden rows, the residual, the norm's result, and a half of each table."""
+    model = patched_copy(k, Wan("wan", ffn_dim=1024).build("cpu", torch.bfloat16))
+    inputs = torch.randn(1, model.config.in_channels, 4, 32, 32), torch.ones(1), torch.randn(1, 4, 32)
+    inputs, rows = [each.bfloat16() for each in inputs], 1024
+    tables = sum(each.nbytes for each in model.rope(inputs[0]))
+    with PeakMemory() as memory:
+        model(*inputs)
+    width = model.scale_shift_table.shape[-1]
+    assert memory.peak < 2 * rows * (1024 + 2 * width) + tables
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"stride": 1}, {"padding": 1}, {"groups": 2}, {"dilation": 2}, {"bias": False}], ids=str
 )

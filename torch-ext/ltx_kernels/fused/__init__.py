@@ -5,7 +5,7 @@ that the next block can fold the work into its kernel: a norm or attention is wr
 that reads it takes that, and a GEMM adds the residual that `add` brings.
 """
 
-from ..patching.pending import Activation, like, value
+from ..patching.pending import Activation, like, release, value
 from .attention import AttentionSpec, CausalMask, attention, eager_attention, qkv
 from .children import call
 from .context import project_heads
@@ -14,7 +14,7 @@ from .linear import linear, linear_of_joined
 from .mlp import activate, geglu, glu
 from .norm_modulate import NormSpec, add_normed, norm, norm_modulate
 from .qk_norm_rope import Rope
-from .residual import Modulation, add, add_scaled, modulations, per_sample
+from .residual import Modulation, add, add_scaled, handed_over, modulations, per_sample
 
 __all__ = [
     "Activation",
@@ -32,6 +32,7 @@ __all__ = [
     "eager_attention",
     "geglu",
     "glu",
+    "handed_over",
     "like",
     "linear",
     "linear_of_joined",
@@ -43,5 +44,6 @@ __all__ = [
     "per_sample",
     "project_heads",
     "qkv",
+    "release",
     "value",
 ]

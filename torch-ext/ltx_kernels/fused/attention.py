@@ -16,7 +16,7 @@ from ..ops import attention_int8, fp8
 from ..ops.quantized import FP8, Format
 from ..patching.guards import are_alike, bare_mark, is_recast, is_stock_sdpa, needs_gradients
 from ..patching.marks import mark_of
-from ..patching.pending import Activation, Pending, value
+from ..patching.pending import Activation, Pending, release, value
 from . import attention_backward
 from .children import call
 from .linear import has_effects, joint_linear, linear
@@ -69,8 +69,8 @@ def qkv(
     With `is_last_use`, nothing reads x later.
     """
     parts = _project(module, spec, x, context)
-    if is_last_use and isinstance(x, Pending):
-        x.release()
+    if is_last_use:
+        release(x)
 
     def split(each: Tensor) -> Tensor:
         sizes = each.shape

@@ -94,7 +94,8 @@ def operand(
     if format is not None and format.supports(x.shape[-1]):
         is_faster = rules.takes_8_bits(format.name, like(x), m, n, len(layers))
         if is_faster and supports(like(x), layers):
-            return quantized(format, x), True
+            # An MLP's hidden rows are where memory peaks. Adapters read the 16 bits.
+            return quantized(format, x, before_gemm=x.shape[-1] > n and not has_adapters), True
     x = value(x)
     if has_adapters and (torch.is_grad_enabled() or not rules.takes_our_lora(x)):
         return x, False

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import register_pytree_node
 
+from ..patching.guards import bare_mark
 from ..patching.pending import Pending
-from ..patching.prepared import attach
-from .qk_norm_rope import Rope, rope_of_pairs
+from ..patching.prepared import attach, copies_of
+from .qk_norm_rope import Rope, rope_of_alternates, rope_of_pairs
 
 
 class PendingTables(Pending):
@@ -49,3 +50,34 @@ def without_repeats(tables: tuple[Tensor, ...], batch: int) -> PendingTables:
 
 def rope_of_tables(tables: Any) -> Rope | None:
     return tables.rope() if isinstance(tables, PendingTables) else rope_of_pairs(*tables)
+
+
+class PendingAlternates(Pending):
+    """As `PendingTables`, for a module whose tables have been through `prepare_alternates`."""
+
+    def __init__(self, halves: list[Tensor], module: nn.Module, x: Tensor) -> None:
+        self._halves, self._module, self._x = halves, module, x
+        self._tables: Any = None
+
+    def value(self) -> Any:
+        if self._tables is None:
+            self._tables = self._module(self._x)
+        return self._tables
+
+    def rope(self, head_dim: int) -> Rope | None:
+        cos, sin = self._halves
+        if self._tables is not None or 2 * cos.shape[-1] != head_dim:
+            return rope_of_alternates(self.value(), head_dim)
+        return Rope(cos, sin, head_dim, True)
+
+
+def alternates_of(module: nn.Module, x: Tensor) -> Any:
+    """`module(x)`."""
+    tables = module(x)
+    halves = None if bare_mark(module) is None else copies_of(*tables)
+    return tables if halves is None else PendingAlternates(halves, module, x)
+
+
+def rope_of_pending_alternates(tables: Any, head_dim: int) -> Rope | None:
+    is_pending = isinstance(tables, PendingAlternates)
+    return tables.rope(head_dim) if is_pending else rope_of_alternates(tables, head_dim)

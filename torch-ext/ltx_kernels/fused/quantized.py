@@ -29,9 +29,10 @@ class Quantizable(Pending):
         raise NotImplementedError
 
 
-def quantized(format: Format, x: Activation) -> Quantized:
+def quantized(format: Format, x: Activation, before_gemm: bool) -> Quantized:
+    """With `before_gemm`, x's 16 bits can be freed before the GEMM allocates its output."""
     fused = x.quantized(format) if isinstance(x, Quantizable) else None
     if fused is not None:
         return fused
     values = value(x)
-    return Quantized(format, values.dtype, values)
+    return Quantized(format, values.dtype, *(format.quantize(values) if before_gemm else [values]))

@@ -65,9 +65,8 @@ def with_tables(x: Tensor, *terms: Modulation | None) -> list[Tensor | None]:
 class PendingResidual(Pending):
     """`residual + gate * update`."""
 
-    def __init__(self, residual: Tensor, update: Tensor, gate: Modulation | None) -> None:
-        self.like, self.gate, self.shape = residual, gate, residual.shape
-        self.update: Tensor | None = update
+    def __init__(self, residual: Tensor, update: Tensor | None, gate: Modulation | None) -> None:
+        self.like, self.update, self.gate, self.shape = residual, update, gate, residual.shape
         self.is_private = False  # a norm's kernel has made the sum, and no module has seen it
 
     def settle(self, total: Tensor, is_private: bool = False) -> None:
@@ -82,6 +81,14 @@ class PendingResidual(Pending):
         elif update is not None and gate is not None:
             self.settle(torch.addcmul(residual, update, summed(gate)).to(residual.dtype))
         return self.like
+
+    def release(self) -> None:
+        del self.like
+
+
+def handed_over(x: Activation) -> Activation:
+    """x in a holder that a callee can `release`, while its callers' variables still refer to it."""
+    return x if isinstance(x, Pending) else PendingResidual(x, None, None)
 
 
 def add(

@@ -27,5 +27,10 @@ def value(x: Any) -> Any:
     return x.value() if isinstance(x, Pending) else x
 
 
+def release(x: Activation) -> None:
+    if isinstance(x, Pending):
+        x.release()
+
+
 def like(x: Activation) -> Tensor:
     return x.like if isinstance(x, Pending) else x

@@ -40,13 +40,16 @@ def joint_out(attn: Any, attended: Activation, text_tokens: int) -> tuple[Activa
     return to_out(attn, image), linear(attn, attn.to_add_out, text)
 
 
+def add_mlp(norm: Any, ff: Any, x: Activation, terms: list[Modulation]) -> Activation:
+    shift, scale, gate = terms
+    return add(x, call(ff, norm_modulate(norm, x, scale, shift)), gate)
+
+
 def finish_stream(
     norm: Any, ff: Any, x: Activation, update: Activation, terms: list[Modulation]
 ) -> Activation:
     """Adds attention's update to the text or the image, and then the MLP's."""
-    gate1, shift, scale, gate2 = terms
-    x = add(x, update, gate1)
-    return add(x, call(ff, norm_modulate(norm, x, scale, shift)), gate2)
+    return add_mlp(norm, ff, add(x, update, terms[0]), terms[1:])
 
 
 def saturate(x: Activation) -> Tensor:

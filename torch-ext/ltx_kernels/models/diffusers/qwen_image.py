@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...fused import Activation, Modulation, call, norm_modulate, per_sample
+from ...fused import Activation, Modulation, add, call, norm_modulate, per_sample
 from ...fused.qk_norm_rope import covers, prepare_complex, rope_of_complex
 from ...patching.guards import has_hooks
 from ...patching.marks import mark_of
 from ...patching.patch import RUN_STOCK, Family, patch
 from .attention import attend, attention_patch, has_stock_processor
-from .joint import NORMS, SPECS, TEXT_NORMS, finish_stream, joint_out, joint_qkv, saturate
+from .joint import NORMS, SPECS, TEXT_NORMS, add_mlp, joint_out, joint_qkv, saturate
 from .layers import FINAL_NORM, LAYERS
 
 SOURCE = "diffusers.models.transformers.transformer_qwenimage"
@@ -78,17 +78,19 @@ def block(
     temb: Tensor, image_rotary_emb: Any = None, joint_attention_kwargs: Any = None,
     modulate_index: Any = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    shift, scale, *terms = _modulations(self.img_mod(temb), modulate_index)
+    shift, scale, gate, *terms = _modulations(self.img_mod(temb), modulate_index)
     image = norm_modulate(self.img_norm1, hidden_states, scale, shift)
-    shift, scale, *text_terms = _modulations(self.txt_mod(temb.chunk(2)[0] if self.zero_cond_t else temb))
+    shift, scale, text_gate, *text_terms = _modulations(
+        self.txt_mod(temb.chunk(2)[0] if self.zero_cond_t else temb)
+    )
     text = norm_modulate(self.txt_norm1, encoder_hidden_states, scale, shift)
     extras = {"encoder_hidden_states_mask": encoder_hidden_states_mask, "image_rotary_emb": image_rotary_emb}
     image, text = call(
         self.attn, hidden_states=image, encoder_hidden_states=text, **extras, **(joint_attention_kwargs or {})
     )
-    image = saturate(finish_stream(self.img_norm2, self.img_mlp, hidden_states, image, terms))
-    text = saturate(finish_stream(self.txt_norm2, self.txt_mlp, encoder_hidden_states, text, text_terms))
-    return text, image
+    image, text = add(hidden_states, image, gate), add(encoder_hidden_states, text, text_gate)
+    image = saturate(add_mlp(self.img_norm2, self.img_mlp, image, terms))
+    return saturate(add_mlp(self.txt_norm2, self.txt_mlp, text, text_terms)), image
 
 
 FAMILY = Family(

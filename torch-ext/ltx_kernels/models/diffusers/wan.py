@@ -11,7 +11,8 @@ from torch import Tensor
 from ... import fused
 from ...fused import Activation, AttentionSpec, add, call, linear, modulations_in_fp32, norm_modulate, value
 from ...fused.patch_embedding import embed_patches
-from ...fused.qk_norm_rope import covers, prepare_alternates, rope_of_alternates
+from ...fused.pending_tables import alternates_of, rope_of_pending_alternates
+from ...fused.qk_norm_rope import covers, prepare_alternates
 from ...patching.guards import has_hooks
 from ...patching.marks import mark_of
 from ...patching.patch import RUN_STOCK, Family, patch
@@ -53,7 +54,7 @@ def attention(
         return RUN_STOCK
     own_spec, text_spec, image_spec = FUSED_SPECS if self.fused_projections else SPECS
     if text is None:
-        rope = None if rotary_emb is None else rope_of_alternates(rotary_emb, self.inner_dim // heads)
+        rope = None if rotary_emb is None else rope_of_pending_alternates(rotary_emb, self.inner_dim // heads)
         if has_image or not (rotary_emb is None or covers(rope, x)):
             return RUN_STOCK
         query, key, values = fused.qkv(self, own_spec, x, heads=heads, rope=rope, is_last_use=True)
@@ -79,6 +80,7 @@ def block(
     embedding = temb if temb.dim() == 4 else temb[:, None]
     shift1, scale1, gate1, shift2, scale2, gate2 = modulations_in_fp32(embedding, self.scale_shift_table[0])
     x = add(x, call(self.attn1, norm_modulate(self.norm1, x, scale1, shift1), None, None, rotary_emb), gate1)
+    fused.release(hidden_states)
     x = add(x, call(self.attn2, fused.norm_in_fp32(self.norm2, x), encoder_hidden_states, None, None))
     return add(x, call(self.ffn, norm_modulate(self.norm3, x, scale2, shift2)), gate2)
 
@@ -110,7 +112,7 @@ def transformer(
 ) -> Any:  # fmt: skip
     if self.gradient_checkpointing and torch.is_grad_enabled():  # the blocks' patches run under it
         return RUN_STOCK
-    steps, rope = self.config.patch_size, self.rope(hidden_states)
+    steps, rope = self.config.patch_size, alternates_of(self.rope, hidden_states)
     grid = [size // step for size, step in zip(hidden_states.shape[2:], steps)]
     x = embed_patches(self.patch_embedding, hidden_states)
     tokens, timestep = (timestep.shape[1], timestep.flatten()) if timestep.dim() == 2 else (None, timestep)
@@ -119,6 +121,7 @@ def transformer(
     )
     temb, context = temb.unflatten(-1, (6, -1)), text if image is None else torch.cat([image, text], dim=1)
     for each in self.blocks:
+        x = fused.handed_over(x)
         x = call(each, x, context, temb, rope)
     final_temb = final_temb.to(fused.like(x).device).reshape(len(final_temb), -1, 1, x.shape[-1])
     shift, scale = modulations_in_fp32(final_temb, self.scale_shift_table[0])
