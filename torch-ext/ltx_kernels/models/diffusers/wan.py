@@ -114,7 +114,7 @@ def transformer(
         return RUN_STOCK
     steps, rope = self.config.patch_size, alternates_of(self.rope, hidden_states)
     grid = [size // step for size, step in zip(hidden_states.shape[2:], steps)]
-    x = embed_patches(self.patch_embedding, hidden_states)
+    x: Activation = embed_patches(self.patch_embedding, hidden_states)
     tokens, timestep = (timestep.shape[1], timestep.flatten()) if timestep.dim() == 2 else (None, timestep)
     final_temb, temb, text, image = self.condition_embedder(
         timestep, encoder_hidden_states, encoder_hidden_states_image, timestep_seq_len=tokens
