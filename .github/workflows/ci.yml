@@ -23,3 +23,4 @@ jobs:
         with:
           init-shell: none
       - run: .ci/run
+      - run: make test-old-cuda test-new-cuda
