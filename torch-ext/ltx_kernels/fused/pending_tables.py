@@ -10,7 +10,7 @@ from torch.utils._pytree import register_pytree_node
 from ..patching.guards import bare_mark
 from ..patching.pending import Pending
 from ..patching.prepared import attach, copies_of
-from .qk_norm_rope import Rope, rope_of_alternates, rope_of_pairs
+from .qk_norm_rope import Rope, alternate, rope_of_alternates, rope_of_pairs
 
 
 class PendingTables(Pending):
@@ -45,7 +45,7 @@ register_pytree_node(
 
 def without_repeats(tables: tuple[Tensor, ...], batch: int) -> PendingTables:
     """From the tables of all the samples, or of one that stands for all."""
-    return PendingTables([each[..., ::2].contiguous() for each in tables], batch)
+    return PendingTables([alternate(each, 0) for each in tables], batch)
 
 
 def rope_of_tables(tables: Any) -> Rope | None:

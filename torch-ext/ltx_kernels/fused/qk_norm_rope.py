@@ -28,6 +28,10 @@ class Rope(NamedTuple):
     is_partial: bool = False  # `span` is only the start of a head
 
 
+def alternate(table: Tensor, first: int) -> Tensor:
+    return table[..., first::2].contiguous()
+
+
 def rope_of_pairs(cos: Any, sin: Any) -> Rope | None:
     """From `[B, S, width]` tables that repeat each value, for all heads together."""
     if cos.dim() != 3 or cos.shape != sin.shape:
@@ -38,7 +42,7 @@ def rope_of_pairs(cos: Any, sin: Any) -> Rope | None:
 
 
 def prepare_pairs(table: Tensor) -> Tensor:
-    return table if table.shape[-1] % 2 else attach(table, table[..., ::2].contiguous())
+    return table if table.shape[-1] % 2 else attach(table, alternate(table, 0))
 
 
 def rope_of_halves(cos: Any, sin: Any) -> Rope | None:
@@ -55,21 +59,17 @@ def prepare_halves(table: Tensor) -> Tensor:
     return attach(table, table.transpose(1, 2).tile(2)) if torch.is_grad_enabled() else table
 
 
-def _alternate(table: Tensor, first: int) -> Tensor:
-    return table[..., first::2].contiguous()
-
-
 def rope_of_alternates(tables: Any, head_dim: int) -> Rope | None:
     """From `[B, S, 1, head_dim]` tables, of which a pair takes its first cosine and its second sine."""
     cos, sin = tables
     if cos.shape[2:] != (1, head_dim) or cos.shape != sin.shape:
         return None
-    cos, sin = copies_of(cos, sin) or (_alternate(cos, 0), _alternate(sin, 1))
+    cos, sin = copies_of(cos, sin) or (alternate(cos, 0), alternate(sin, 1))
     return Rope(cos, sin, head_dim, True)
 
 
 def prepare_alternates(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return attach(cos, _alternate(cos, 0)), attach(sin, _alternate(sin, 1))
+    return attach(cos, alternate(cos, 0)), attach(sin, alternate(sin, 1))
 
 
 def _real_and_imaginary(table: Tensor) -> Tensor:
