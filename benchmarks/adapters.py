@@ -52,10 +52,7 @@ def _lora(
         patch_strictly(setting, sharing_weights(eager.eval()), fp8),
         compile_blocks(setting, eager),
     )
-    replays = setting.kernels.dispatch.paths.takes("product", eager.device)
-    return _beside_bare(
-        compare(setting, step, replays=replays, ours=ours, compiled=compiled, eager=eager, bare=bare)
-    )
+    return _beside_bare(compare(setting, step, ours=ours, compiled=compiled, eager=eager, bare=bare))
 
 
 @contextlib.contextmanager
@@ -83,7 +80,7 @@ def _stored(setting: Setting, video: Video = SHORT, fp8: bool = False) -> Callab
         "bare": patch_strictly(setting, sharing_weights(wide), fp8),
     }
     ours = patch_strictly(setting, ours, fp8)
-    return _beside_bare(compare(setting, step, replays=True, peer="eager", ours=ours, eager=eager, **others))
+    return _beside_bare(compare(setting, step, peer="eager", ours=ours, eager=eager, **others))
 
 
 def cases() -> Iterator[Case]:

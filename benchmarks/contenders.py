@@ -30,31 +30,35 @@ def patch_strictly(setting: Setting, target: Any, fp8: bool = False) -> Any:
     return target
 
 
-def race(
-    setting: Setting, calls: Mapping[str, Callable[[], object]], peer: str, rounds: int, replays: bool = False
-) -> Result:
+def graph_bytes(setting: Setting, target: Any) -> int:
+    """What a patched model keeps between calls, which no call's peak shows. It is left unpatched."""
+    before = torch.cuda.memory_allocated()
+    setting.kernels.unpatch(target)
+    return before - torch.cuda.memory_allocated()
+
+
+def race(setting: Setting, calls: Mapping[str, functools.partial[Any]], peer: str, rounds: int) -> Result:
+    """Each call's argument is its model."""
     seconds, spread = alternate(
         {name: wall_timer(call, setting.device) for name, call in calls.items()}, rounds
     )
-    # A graph's replay allocates nothing, so its peak would leave the activations out.
-    peaks = {} if setting.tiny or replays else {name: peak_bytes(call) for name, call in calls.items()}
+    peaks = {
+        name: peak_bytes(call) + graph_bytes(setting, *call.args)
+        for name, call in calls.items()
+        if not setting.tiny
+    }
     return Result(seconds, (peer,), spread, peak_bytes=peaks)
 
 
 def compare(
-    setting: Setting,
-    run: Callable[[Any], Tensor],
-    rounds: int = 8,
-    replays: bool = False,
-    peer: str = "compiled",
-    **models: Any,
+    setting: Setting, run: Callable[[Any], Tensor], rounds: int = 8, peer: str = "compiled", **models: Any
 ) -> Callable[[], Result]:
-    """`models` are ours, compiled, eager and any others. `replays` says that ours runs as a CUDA graph."""
+    """`models` are ours, compiled, eager and any others."""
     calls = {name: functools.partial(run, model) for name, model in models.items()}
     # A deep random model amplifies rounding, so the yardstick is how far torch.compile moves the result.
     expected = calls["eager"]()
     require_close(calls["ours"](), expected, 2 * max(relative_error(calls["compiled"](), expected), 2**-6))
-    return functools.partial(race, setting, calls, peer, rounds, replays)
+    return functools.partial(race, setting, calls, peer, rounds)
 
 
 def beside_eager(

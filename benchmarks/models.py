@@ -46,9 +46,7 @@ def _ltx_step(size: str, video: Video, setting: Setting, fp8: bool = False) -> C
     eager = ltx_transformer("tiny" if setting.tiny else size, setting.device, torch.bfloat16)
     inputs = ltx_step_inputs(eager, video._replace(width=64, height=32) if setting.tiny else video)
     ours, compiled = patch_strictly(setting, sharing_weights(eager), fp8), compile_blocks(setting, eager)
-    return compare(
-        setting, lambda model: model(**inputs).sample, replays=fp8, ours=ours, compiled=compiled, eager=eager
-    )
+    return compare(setting, lambda model: model(**inputs).sample, ours=ours, compiled=compiled, eager=eager)
 
 
 def with_parts(pipe: Any, **parts: nn.Module) -> Any:
@@ -81,7 +79,7 @@ def _ltx_fp8_denoising(setting: Setting) -> Callable[[], Result]:
         setting, with_parts(eager, transformer=sharing_weights(eager.transformer)), fp8=True
     )
     compiled = with_parts(eager, transformer=compile_blocks(setting, eager.transformer))
-    return compare(setting, run, rounds=2, replays=True, ours=ours, compiled=compiled, eager=eager)
+    return compare(setting, run, rounds=2, ours=ours, compiled=compiled, eager=eager)
 
 
 def _llama_prefill(tokens: int, setting: Setting) -> Callable[[], Result]:

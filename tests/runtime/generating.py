@@ -118,7 +118,7 @@ class CpuGraph(TorchDispatchMode):
     is_installed = False
 
     @classmethod
-    def record(cls, launch, device):
+    def record(cls, launch, device, rehearses):
         with cls() as graph:
             graph.ops = []
             graph.result = launch()

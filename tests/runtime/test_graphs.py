@@ -15,8 +15,8 @@ def recording(k):
     return k.runtime.graphs
 
 
-def test_a_buffer_is_lent_again_only_when_its_last_view_is_gone(recording, device):
-    arena = recording.Arena()
+def test_a_buffer_is_lent_again_only_when_its_last_view_is_gone(k, device):
+    arena = k.runtime.arena.Arena()
 
     def lend():
         return arena.lend([4, 6], [6, 1], torch.bfloat16, torch.device(device))
@@ -30,9 +30,34 @@ def test_a_buffer_is_lent_again_only_when_its_last_view_is_gone(recording, devic
     assert (lend().data_ptr(), len(arena.buffers)) == (address, 2)
 
 
+def blocks_of_several_sizes(memory, device, kept=None):
+    """Fills each tensor, and checks that it is intact when it goes. Returns the most bytes held at once."""
+    live, peak = {}, 0
+    for step, (name, size) in enumerate(3 * [*zip("xqkv", [4] * 4, strict=True), ("h", 12), ("e", 0)]):
+        for gone in {"h": "qkv", "e": "h"}.get(name, name):
+            if gone in live:
+                assert (live[gone][0] == live[gone][1]).all()
+                if gone != kept:
+                    del live[gone]
+        live[name] = memory.lend([size, 256], [256, 1], torch.int16, torch.device(device)).fill_(step), step
+        peak = max(peak, sum(each.nbytes for each, _ in live.values()))
+    return peak
+
+
+@pytest.mark.parametrize("kept", [None, "k"])
+def test_a_rehearsed_arena_is_as_small_as_the_peak_and_bears_a_tensor_that_lives_longer(k, device, kept):
+    rehearsal = k.runtime.arena.Rehearsal()
+    peak = blocks_of_several_sizes(rehearsal, device)
+    arena = k.runtime.arena.Arena(rehearsal.layout())
+    blocks_of_several_sizes(arena, device, kept)
+    assert arena.buffers[0].nbytes == peak
+    assert (len(arena.buffers) == 1) == (kept is None)
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("rehearses", [False, True])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_replay_reads_new_inputs_and_reuses_memory(k, recording, mode):
+def test_a_replay_reads_new_inputs_and_reuses_memory(k, recording, mode, rehearses):
     def chain():
         y = x
         for _ in range(20):
@@ -45,7 +70,7 @@ def test_a_replay_reads_new_inputs_and_reuses_memory(k, recording, mode):
             torch.randn(512, 512, device="cuda").half(),
         )
         expected, before = chain(), torch.cuda.memory_allocated()
-        result, graph = recording.record(chain, x.device)
+        result, graph = recording.record(chain, x.device, rehearses)
         assert torch.equal(result, expected)
         assert torch.cuda.memory_allocated() - before <= 3 * x.nbytes
         x.normal_()
@@ -64,9 +89,10 @@ def test_a_replay_reads_new_inputs_and_reuses_memory(k, recording, mode):
     ],
     ids=["add", "reshape", "copy"],
 )
-def test_a_kernel_of_pytorchs_leaves_no_graph(k, recording, launch):
+@pytest.mark.parametrize("rehearses", [False, True])
+def test_a_kernel_of_pytorchs_leaves_no_graph(k, recording, launch, rehearses):
     x = torch.randn(64, 64, device="cuda").half()
-    result, graph = recording.record(lambda: launch(k, x), x.device)
+    result, graph = recording.record(lambda: launch(k, x), x.device, rehearses)
     assert graph is None
     assert torch.equal(result, launch(k, x))
 

@@ -110,8 +110,9 @@ def _reading(layer: nn.Module) -> list[object] | None:
 
 
 def _has_wrapped_layers(block: nn.Module) -> bool:
-    layers = [each for each in _modules(block) if linears.is_wrapped(each)]
-    return bool(layers) and all(map(_reading, layers))
+    """The first stands for all: the GPU is idle while this runs."""
+    first = next(filter(linears.is_wrapped, _modules(block)), None)
+    return first is not None and _reading(first) is not None
 
 
 def _is_plain(module: nn.Module) -> bool:
@@ -218,6 +219,6 @@ class _Series:
             ):
                 return step.launch(views)
 
-        result, graph = graphs.record(launch, step.x.device)
+        result, graph = graphs.record(launch, step.x.device, rehearses=True)
         self.recorded = None if graph is None else _Recorded(graph, inputs, modules)
         return result.clone()

@@ -7,9 +7,7 @@ The extension adds a node for each launch instead, so a graph cannot hold PyTorc
 from __future__ import annotations
 
 import functools
-import math
 import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -19,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from .._ops import ops
+from .arena import Arena, Rehearsal
 
 Result = TypeVar("Result")
 
@@ -38,33 +37,12 @@ def current_stream(device: torch.device) -> int | None:
     return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
 
 
-class Arena:
-    """A graph's memory. A buffer is lent again once the tensor that had it is gone."""
-
-    def __init__(self) -> None:
-        self.buffers: list[Tensor] = []
-        self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
-
-    def lend(self, sizes: list[int], strides: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        size = math.prod(sizes) * dtype.itemsize
-        tensor, free = torch.empty(0, dtype=dtype, device=device), self._free[size]
-        if not size:
-            return tensor.view(sizes)
-        if not free:
-            free.append(torch.empty(size, dtype=torch.uint8, device=device))
-            self.buffers.append(free[0])
-        buffer = free.pop()
-        loan = buffer.untyped_storage()[:]  # a storage of its own, which lives as long as any view does
-        weakref.finalize(loan, free.append, buffer)
-        return tensor.set_(loan, 0, sizes, strides)
-
-
 class _Recorder(TorchDispatchMode):
     """Gives our ops their memory, and notices any op that launches something else."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: Arena | Rehearsal) -> None:
         super().__init__()
-        self.arena, self.is_complete = Arena(), True
+        self.memory, self.is_complete = memory, True
         self.interrupt: BaseException | None = None
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -82,7 +60,7 @@ class _Recorder(TorchDispatchMode):
             return self.run(op.redispatch, _CUDA, *args)
         try:
             if op is torch.ops.aten.empty_strided.default:
-                return self.arena.lend(args[0], args[1], kwargs["dtype"], kwargs["device"])
+                return self.memory.lend(args[0], args[1], kwargs["dtype"], kwargs["device"])
             result = op(*args, **(kwargs or {}))
         except KeyboardInterrupt as interrupt:  # the stable ABI would report it as a failed allocation
             self.interrupt = interrupt
@@ -109,8 +87,18 @@ class Graph(Generic[Result]):
         return self._result
 
 
-def _record(launch: Callable[[], Result], device: torch.device) -> tuple[Result, Graph[Result] | None]:
-    recorder, beside = _Recorder(), torch.empty(0, device=device)
+def _record(
+    launch: Callable[[], Result], device: torch.device, rehearses: bool
+) -> tuple[Result, Graph[Result] | None]:
+    rehearsal = Rehearsal()
+    if rehearses:
+        recorder = _Recorder(rehearsal)
+        result = recorder.run(launch)
+        if not recorder.is_complete:
+            return result, None
+        del result
+    arena = Arena(rehearsal.layout())
+    recorder, beside = _Recorder(arena), torch.empty(0, device=device)
     try:
         ops.begin_recording.default(beside)
         result = recorder.run(launch)
@@ -119,16 +107,21 @@ def _record(launch: Callable[[], Result], device: torch.device) -> tuple[Result,
             ops.destroy_graph.default(handle)
         raise
     handle = ops.end_recording.default(beside)
-    graph = Graph(handle, beside, recorder.arena.buffers, result) if handle else None
+    graph = Graph(handle, beside, arena.buffers, result) if handle else None
     return result, graph if recorder.is_complete else None
 
 
-def record(launch: Callable[[], Result], device: torch.device) -> tuple[Result, Graph[Result] | None]:
-    """Runs `launch`, which must bear being run twice. The graph does the same again, if one can be had."""
+def record(
+    launch: Callable[[], Result], device: torch.device, rehearses: bool = False
+) -> tuple[Result, Graph[Result] | None]:
+    """Runs `launch`, which must bear being run again. The graph does the same, if one can be had.
+
+    A rehearsal costs one more run. The graph then needs little more memory than its tensors hold at one time.
+    """
     try:
         # What is made in inference mode, a later call outside it could not use.
         with torch.inference_mode(False), torch.no_grad():
-            return _record(launch, device)
+            return _record(launch, device, rehearses)
     except torch.OutOfMemoryError:
         pass  # the error holds the recording's memory until this block ends
     return launch(), None
