@@ -292,4 +292,37 @@ struct CrossEntropyParams {
 
 Status cross_entropy(const CrossEntropyParams& params, Stream stream);
 
+constexpr int kMaxRopeAxes = 3, kMaxSinusoids = 1 << 20;
+constexpr int kMaxTableRows = 1 << 30;  // it leaves headroom in 32-bit indices
+
+struct RopeAxis {
+  int steps = 1, tokens_per_step = 1;  // of a grid
+  float scale = 1.0f, inverse_extent = 1.0f;
+};
+
+// LTX's tables, [batch, tokens, width]: the axes take turns at each frequency, after width % axes zero
+// angles.
+struct RopeTablesParams {
+  const float* coords = nullptr;  // [batch, axes, tokens, the two ends of an interval], or none for a grid
+  int64_t strides[4] = {};
+  RopeAxis axes[kMaxRopeAxes];
+  int batch = 0, tokens = 0, axis_count = 0, width = 0;
+  double theta = 0.0;
+  bool in_fp64 = false;  // the frequencies
+  float *cos = nullptr, *sin = nullptr;
+};
+
+Status rope_tables(const RopeTablesParams& params, Stream stream);
+
+// The sines and cosines of scale * timestep * exp(log_lowest * i * inverse_span), side by side.
+struct TimestepParams {
+  RowScales timesteps;
+  int count = 0, frequencies = 0;
+  float log_lowest = 0.0f, inverse_span = 0.0f, scale = 1.0f;
+  bool cos_first = false;
+  float* out = nullptr;
+};
+
+Status timestep_embedding(const TimestepParams& params, Stream stream);
+
 }  // namespace ltx::rowwise

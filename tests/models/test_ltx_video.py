@@ -1,5 +1,3 @@
-import weakref
-
 import pytest
 import torch
 from diffusers import (
@@ -129,20 +127,11 @@ def test_compiled_blocks(k, device):
 
 
 @torch.no_grad()
-def test_the_stock_tables_are_freed_and_a_hook_gets_them_again(k, device, monkeypatch):
-    def look(module, args, kwargs):
-        seen.append(kwargs["image_rotary_emb"])
-        are_alive.append([each() is not None for each in made])
-
-    def noting(tables, batch):
-        made.extend(weakref.ref(each.untyped_storage()) for each in tables)
-        return without_repeats(tables, batch)
-
-    family, stock, seen, made, are_alive = k.models.diffusers.ltx_video, LTX.build(device), [], [], []
-    without_repeats = family.without_repeats
-    monkeypatch.setattr(family, "without_repeats", noting)
+def test_a_hook_gets_the_stock_tables(k, device):
+    stock, seen = LTX.build(device), []
     for model in (patched_copy(k, stock), stock):
-        model.transformer_blocks[1].attn1.register_forward_pre_hook(look, with_kwargs=True)
+        model.transformer_blocks[1].attn1.register_forward_pre_hook(
+            lambda _, args, kwargs: seen.append(kwargs["image_rotary_emb"]), with_kwargs=True
+        )
         LTX.run(model, device)
-    assert are_alive[0] == [False, False]
     torch.testing.assert_close(*seen, rtol=0, atol=0)

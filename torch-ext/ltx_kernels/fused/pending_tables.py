@@ -9,8 +9,8 @@ from torch.utils._pytree import register_pytree_node
 
 from ..patching.guards import bare_mark
 from ..patching.pending import Pending
-from ..patching.prepared import attach, copies_of
-from .qk_norm_rope import Rope, alternate, rope_of_alternates, rope_of_pairs
+from ..patching.prepared import copies_of
+from .qk_norm_rope import Rope, alternate, repeat_pairs, rope_of_alternates, rope_of_pairs
 
 
 class PendingTables(Pending):
@@ -22,11 +22,8 @@ class PendingTables(Pending):
 
     def value(self) -> Any:
         if self._tables is None:
-            self._tables = tuple([self._repeated(each) for each in self.halves])
+            self._tables = tuple([repeat_pairs(each.expand(self.batch, -1, -1)) for each in self.halves])
         return self._tables
-
-    def _repeated(self, half: Tensor) -> Tensor:
-        return attach(half.expand(self.batch, -1, -1).repeat_interleave(2, dim=-1), half)
 
     def rope(self) -> Rope | None:
         if self._tables is not None:  # other code has seen them
@@ -43,9 +40,8 @@ register_pytree_node(
 )
 
 
-def without_repeats(tables: tuple[Tensor, ...], batch: int) -> PendingTables:
-    """From the tables of all the samples, or of one that stands for all."""
-    return PendingTables([alternate(each, 0) for each in tables], batch)
+def without_repeats(tables: tuple[Tensor, ...]) -> PendingTables:
+    return PendingTables([alternate(each, 0) for each in tables], len(tables[0]))
 
 
 def rope_of_tables(tables: Any) -> Rope | None:

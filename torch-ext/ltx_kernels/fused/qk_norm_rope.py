@@ -41,8 +41,9 @@ def rope_of_pairs(cos: Any, sin: Any) -> Rope | None:
     return Rope(cos.unsqueeze(2), sin.unsqueeze(2), span, True)
 
 
-def prepare_pairs(table: Tensor) -> Tensor:
-    return table if table.shape[-1] % 2 else attach(table, alternate(table, 0))
+def repeat_pairs(table: Tensor) -> Tensor:
+    """The prepared table that has each of these values twice."""
+    return attach(table.repeat_interleave(2, dim=-1), table)
 
 
 def rope_of_halves(cos: Any, sin: Any) -> Rope | None:

@@ -1,4 +1,4 @@
-"""The layers that diffusers' transformer blocks have in common: norms, adaptive norms and MLPs."""
+"""The layers that diffusers' transformer blocks have in common: norms, MLPs and timestep embeddings."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ...fused import Activation, NormSpec, activate, call, geglu, linear, norm, norm_modulate, per_sample
+from ...fused.sinusoids import timestep_embedding
 from ...patching.patch import RUN_STOCK, Patch, patch
 
 RMS_NORM = Patch(norm, "one pass", "weight bias eps", ("hidden_states",), spec=NormSpec(has_bias=True))
@@ -81,7 +82,14 @@ def feed_forward(self: Any, hidden_states: Activation, *args: Any, **kwargs: Any
     return hidden_states
 
 
+@patch("one launch", "num_channels flip_sin_to_cos downscale_freq_shift scale")
+def sinusoids(self: Any, timesteps: Tensor) -> Tensor | None:
+    options = self.downscale_freq_shift, self.scale, bool(self.flip_sin_to_cos)
+    return timestep_embedding(timesteps, self.num_channels, 10_000, *options)
+
+
 LAYERS = {
+    "diffusers.models.embeddings.Timesteps": sinusoids,
     "torch.nn.modules.normalization.RMSNorm": TORCH_RMS_NORM,
     "torch.nn.modules.normalization.LayerNorm": TORCH_LAYER_NORM,
     "diffusers.models.normalization.RMSNorm": RMS_NORM,

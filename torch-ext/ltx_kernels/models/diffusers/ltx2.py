@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ...fused import Activation, AttentionSpec, add, call, linear, modulations, norm_modulate, qkv, value
 from ...fused.norm_modulate import norm_modulate_each
-from ...fused.qk_norm_rope import covers, prepare_halves, prepare_pairs, rope_of_halves, rope_of_pairs
+from ...fused.qk_norm_rope import covers, prepare_halves, repeat_pairs, rope_of_halves, rope_of_pairs
 from ...fused.residual import summed
+from ...fused.sinusoids import tables_of_coords
 from ...patching.guards import has_hooks
-from ...patching.marks import mark_of
 from ...patching.patch import RUN_STOCK, Family, patch
 from .attention import QKV, attend, attention_patch, has_stock_processor, mask_of_heads, to_out
 from .layers import LAYERS
@@ -24,17 +24,23 @@ ROPES = {"interleaved": rope_of_pairs, "split": rope_of_halves}
 
 
 @patch(
-    "tables laid out once a step",
+    "tables in one launch",
     "dim theta modality rope_type double_precision num_attention_heads base_num_frames base_height "
     "base_width",
 )
 def rotary_tables(self: Any, coords: Tensor, device: Any = None) -> tuple[Tensor, ...] | None:
     if has_hooks(self):  # a hook could change the tables in place
         return RUN_STOCK
-    tables = mark_of(self).stock(self, coords, device)
-    return tuple(
-        [prepare_halves(each) if self.rope_type == "split" else prepare_pairs(each) for each in tables]
-    )
+    extents = self.base_num_frames, self.base_height, self.base_width
+    extents = extents[: coords.shape[1] if self.modality == "video" else 1]
+    fits = self.dim % 2 == 0 and self.rope_type in ROPES and device in (None, coords.device)
+    halves = fits and tables_of_coords(coords, extents, self.dim // 2, self.theta, self.double_precision)
+    if not halves:
+        return RUN_STOCK
+    if self.rope_type == "interleaved":
+        return tuple([repeat_pairs(each) for each in halves])
+    heads = self.num_attention_heads
+    return tuple([prepare_halves(each.view(*each.shape[:2], heads, -1).transpose(1, 2)) for each in halves])
 
 
 @attention_patch(
@@ -205,6 +211,7 @@ def block(
 FAMILY = Family(
     "LTX-2",
     own={
+        f"{SOURCE}.LTX2VideoTransformer3DModel": None,
         f"{SOURCE}.LTX2VideoTransformerBlock": block,
         f"{SOURCE}.LTX2Attention": attention,
         f"{SOURCE}.LTX2AudioVideoRotaryPosEmbed": rotary_tables,

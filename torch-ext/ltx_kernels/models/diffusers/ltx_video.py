@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ...fused import Activation, AttentionSpec, add, call, modulations, norm_modulate, qkv, value
-from ...fused.pending_tables import rope_of_tables, without_repeats
+from ...fused.pending_tables import PendingTables, rope_of_tables, without_repeats
 from ...fused.qk_norm_rope import covers
+from ...fused.sinusoids import tables_of_coords, tables_of_grid
 from ...patching.guards import has_hooks
 from ...patching.marks import mark_of
 from ...patching.patch import RUN_STOCK, Family, patch
@@ -23,20 +25,26 @@ INPUTS = "hidden_states encoder_hidden_states attention_mask image_rotary_emb"
 SPEC = AttentionSpec(QKV, ("norm_q", "norm_k"), norms_span_heads=True)
 
 
-@patch("tables without duplicates", "dim theta base_num_frames base_height base_width")
+@patch("tables in one launch, without duplicates", "dim theta base_num_frames base_height base_width")
 def rotary_tables(
     self: Any, hidden_states: Tensor, num_frames: Any = None, height: Any = None, width: Any = None,
     rope_interpolation_scale: Any = None, video_coords: Any = None,
 ) -> Activation | None:  # fmt: skip
     if self.dim % 2 or has_hooks(self):  # a hook could change the tables in place
         return RUN_STOCK
-    scales = () if rope_interpolation_scale is None else rope_interpolation_scale
-    is_shared = video_coords is None and not any(isinstance(each, Tensor) and each.dim() for each in scales)
-    samples = hidden_states[:1] if is_shared else hidden_states
-    tables = mark_of(self).stock(
-        self, samples, num_frames, height, width, rope_interpolation_scale, video_coords
-    )
-    return without_repeats(tables, len(hidden_states))
+    grid, scales, halves = [num_frames, height, width], rope_interpolation_scale, None
+    extents = self.base_num_frames, self.base_height, self.base_width
+    if video_coords is None and scales is None:
+        halves = tables_of_grid(hidden_states, grid, (1, 1, 1), (1, 1, 1), self.dim // 2, self.theta)
+    elif video_coords is None:
+        scales = list(map(operator.mul, scales, (self.patch_size_t, self.patch_size, self.patch_size)))
+        halves = tables_of_grid(hidden_states, grid, scales, extents, self.dim // 2, self.theta)
+    elif video_coords.dim() == 3 and video_coords.device == hidden_states.device:
+        halves = tables_of_coords(video_coords, extents, self.dim // 2, self.theta)
+    if halves is None:
+        tables = mark_of(self).stock(self, hidden_states, *grid, rope_interpolation_scale, video_coords)
+        return without_repeats(tables)
+    return PendingTables(list(halves), len(hidden_states if video_coords is None else video_coords))
 
 
 @attention_patch(
