@@ -89,7 +89,7 @@ Plan plan_norm(const NormParams& p) {
 
 bool can_quantize_in_norm(const QuantizedNormParams& p) {
   const bool has_form =
-      !p.bias && !p.gate && (p.scale ? !p.residual && p.scale_table && p.shift_table : !p.centered);
+      !p.bias && !p.gate && (p.scale ? !p.residual && !p.scale_table == !p.shift_table : !p.centered);
   const Plan plan = plan_norm(p);
   return has_form && p.x.dtype != Dtype::kFloat32 && plan.threads_per_row >= least_threads(p.quantized) &&
          (plan.path == Path::kResident || plan.path == Path::kGrouped);

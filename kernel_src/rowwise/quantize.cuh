@@ -99,6 +99,7 @@ Status quantized_norm(const QuantizedNormParams& params, Stream stream) {
     return dispatch_bool(p.centered, [&](auto centers) {
       constexpr bool kCenters = decltype(centers)::value;
       if (plan.path == Path::kGrouped) return launch_grouped_norm<T, kCenters>(p, plan, stream);
+      if (!p.scale_table) return run(QuantizingConfig<T, Q, false, kCenters, Modulation::kNoTables>{});
       return run(QuantizingConfig<T, Q, false, kCenters, Modulation::kWithTables>{});
     });
   });

@@ -56,6 +56,8 @@ def check_rows(k, shape, dtype, device, per_token=False):
     for centered in (False, True):
         exact = normalized(x, centered) * (1 + scale.double() + table) + shift.double() + weight
         assert_quantized(ops.adaln(x, scale, table, shift, weight, None, 1e-6, centered), exact, slack)
+        exact = normalized(x, centered) * (1 + scale.double()) + shift.double()
+        assert_quantized(ops.adaln(x, scale, None, shift, None, None, 1e-6, centered), exact, slack)
 
 
 def check_odd_rows(k, device):

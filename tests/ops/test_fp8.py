@@ -95,6 +95,8 @@ def test_norms(k, fp8_device, dtype, width, layout, per_token):
         normalized(x - x.double().mean(-1, keepdim=True), torch.ones(())) - normalized(x, torch.ones(()))
     ) * (1 + scale.double() + scale_table)
     assert_quantized(ops.adaln(x, scale, scale_table, shift, shift_table, None, 1e-6, True), exact, slack)
+    exact = normalized(x, torch.ones(())) * (1 + scale.double()) + shift.double()
+    assert_quantized(ops.adaln(x, scale, None, shift, None, None, 1e-6, False), exact, slack)
 
 
 @each_dtype
@@ -105,6 +107,8 @@ def test_a_norm_whose_many_rows_share_their_modulation(k, fp8_device, dtype):
     assert_quantized(
         k.ops.quantized.FP8.adaln(x, scale, table, shift, table, None, 1e-6, False), exact, 2**-18
     )
+    exact = normalized(x, torch.ones(())) * (1 + scale.double()) + shift.double()
+    assert_quantized(k.ops.quantized.FP8.adaln(x, scale, None, shift, None, None, 1e-6, False), exact, 2**-18)
 
 
 # A head_dim of 24 or 256, or a single query, takes two steps on the GPU.

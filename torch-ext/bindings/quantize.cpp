@@ -108,8 +108,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> add_rmsnorm(const Tensor& x, const Te
 }
 
 template <EightBit kFormat>
-QuantizedRows adaln(const Tensor& x, const Tensor& scale, const Tensor& scale_table, const Tensor& shift,
-                    const Tensor& shift_table, const OptionalTensor& weight, double eps, bool centered) {
+QuantizedRows adaln(const Tensor& x, const Tensor& scale, const OptionalTensor& scale_table,
+                    const Tensor& shift, const OptionalTensor& shift_table, const OptionalTensor& weight,
+                    double eps, bool centered) {
   NormInputs in;
   in.weight = weight;
   in.scale = scale, in.scale_table = scale_table;
@@ -126,7 +127,7 @@ const Op kOps[] = {
         add_rmsnorm,
         "(Tensor x, Tensor residual, Tensor? weight, float eps) -> (Tensor, Tensor, Tensor, Tensor)"),
     LTX_EIGHT_BIT_OPS(adaln,
-                      "(Tensor x, Tensor scale, Tensor scale_table, Tensor shift, Tensor shift_table, "
+                      "(Tensor x, Tensor scale, Tensor? scale_table, Tensor shift, Tensor? shift_table, "
                       "Tensor? weight, float eps, bool centered) -> (Tensor, Tensor, Tensor)"),
 };
 

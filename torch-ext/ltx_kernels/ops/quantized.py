@@ -112,7 +112,7 @@ class Format:
         return (*self._rmsnorm(total, weight, eps), total)
 
     def _adaln(
-        self, x: Tensor, scale: Tensor, scale_table: Tensor, shift: Tensor, shift_table: Tensor,
+        self, x: Tensor, scale: Tensor, scale_table: Tensor | None, shift: Tensor, shift_table: Tensor | None,
         weight: Tensor | None, eps: float, centered: bool,
     ) -> Rows:  # fmt: skip
         terms = (scale, scale_table, shift, shift_table)
