@@ -11,6 +11,7 @@ from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 from tests.accuracy import assert_model_accurate
 from tests.gpu_checks import gpu_half
 from tests.models.subjects import DECODERS, Llama, assert_matches, counted, patched_copy
+from tests.ops.probes import Calls
 from tests.runtime.generating import STEPS, Twins, cache_name, generate, left_padding, prompt_of
 
 SUBJECTS = {name: Llama(**config) for name, config in DECODERS.items()}
@@ -173,6 +174,19 @@ def test_a_padded_prompt_needs_no_dense_mask(k, where, config):
             for each in (stock, copy.deepcopy(stock).float())
         ),
     )
+
+
+@pytest.mark.parametrize("config", [{}, {"family": "mistral", "sliding_window": 5}], ids=["llama", "mistral"])
+@torch.no_grad()
+def test_nor_does_one_with_no_mask_unless_its_positions_pack_sequences(k, config):
+    stock, prompt = Llama(**config).build("cpu"), prompt_of("cpu", 3, 37)
+    ours, packed = patched_copy(k, stock), {"position_ids": torch.arange(37)[None] % 20, "use_cache": False}
+    with Shapes() as seen, Calls() as calls:
+        result = ours(prompt, use_cache=False).logits
+    assert not any(shape[-2:] == (37, 37) for shape in seen.shapes)
+    assert not any("scalar_dense" in str(function) for function, _ in calls.seen)  # it would wait for a GPU
+    assert_matches(result, stock(prompt).logits)
+    assert_matches(ours(prompt, **packed).logits, stock(prompt, **packed).logits)
 
 
 @each_subject

@@ -28,6 +28,7 @@ def test_it_runs_fused_throughout(k, subject):
         "linear_glu": 2 * DOUBLE + SINGLE,
         "linear": 4 * DOUBLE + 2 * SINGLE,
         "gated_add": SINGLE,
+        "timestep_embedding": 2 if subject is FLUX2 else 1,  # klein has no guidance
     }
     assert counts.fallbacks == {"product": 1, "activation": 1}  # for the final norm's modulation
 

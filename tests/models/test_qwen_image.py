@@ -30,7 +30,8 @@ def block_inputs(dtype=torch.float32):
 def test_it_runs_fused_throughout(k, subject):
     counts = counts_in_bf16(k, subject)
     expected = {name: 2 * LAYERS * count for name, count in STREAM.items()}
-    assert counts.kernels == {**expected, "attention": LAYERS, "rmsnorm": 1, "adaln": expected["adaln"] + 1}
+    outside = {"timestep_embedding": 1, "rmsnorm": 1, "adaln": expected["adaln"] + 1}
+    assert counts.kernels == {**expected, "attention": LAYERS, **outside}
     # The layers that make each stream's modulation, and the final norm's, have a row for each sample.
     assert counts.fallbacks == {"product": 2 * LAYERS + 1, "activation": 2 * LAYERS + 1}
 

@@ -25,7 +25,7 @@ def without_gradients(monkeypatch):
 
 
 def in_all_layers(**ops):
-    return {name: LAYERS * count for name, count in {**BLOCK, **ops}.items()}
+    return {"timestep_embedding": 1} | {name: LAYERS * count for name, count in {**BLOCK, **ops}.items()}
 
 
 def test_one_sample_has_its_gates_in_the_gemms(k):

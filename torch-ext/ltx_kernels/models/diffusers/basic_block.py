@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from ...fused import Activation, AttentionSpec, add, call, norm_modulate, per_sample, qkv, value
 from ...patching.patch import RUN_STOCK, Family, patch
@@ -16,7 +12,6 @@ from .layers import LAYERS
 
 NORM_TYPES = ("layer_norm", "ada_norm_zero")  # Stable Diffusion's and DiT's
 SPEC = AttentionSpec(QKV)
-MAX_PERIOD = 10_000
 
 
 def _has_extras(attn: Any) -> bool:
@@ -45,17 +40,6 @@ def attention(
         return RUN_STOCK
     query, key, values = qkv(self, SPEC, x, text, heads=self.heads)
     return to_out(self, attend(self, query, key, values, mask_of_heads(self, attention_mask, key)))
-
-
-@patch("fewer launches", "num_channels flip_sin_to_cos downscale_freq_shift scale")
-def timestep_embedding(self: Any, timesteps: Tensor) -> Tensor | None:
-    """Every block of DiT has its own, and its step waits for launches. The result is stock's, bit for bit."""
-    half, is_odd = divmod(self.num_channels, 2)
-    if is_odd or self.scale != 1 or not self.flip_sin_to_cos or timesteps.dim() != 1:
-        return RUN_STOCK
-    exponents = torch.arange(half, dtype=torch.float32, device=timesteps.device).mul_(-math.log(MAX_PERIOD))
-    angles = torch.outer(timesteps.float(), exponents.div_(half - self.downscale_freq_shift).exp_())
-    return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
 def _study_block(module: Any) -> None:
@@ -102,9 +86,5 @@ def block(
 FAMILY = Family(
     "DiT",
     own={"diffusers.models.attention.BasicTransformerBlock": block},
-    borrowed={
-        **LAYERS,
-        "diffusers.models.attention_processor.Attention": attention,
-        "diffusers.models.embeddings.Timesteps": timestep_embedding,
-    },
+    borrowed={**LAYERS, "diffusers.models.attention_processor.Attention": attention},
 )

@@ -88,8 +88,9 @@ def sinusoids(self: Any, timesteps: Tensor) -> Tensor | None:
     return timestep_embedding(timesteps, self.num_channels, 10_000, *options)
 
 
+TIMESTEPS = {"diffusers.models.embeddings.Timesteps": sinusoids}
 LAYERS = {
-    "diffusers.models.embeddings.Timesteps": sinusoids,
+    **TIMESTEPS,
     "torch.nn.modules.normalization.RMSNorm": TORCH_RMS_NORM,
     "torch.nn.modules.normalization.LayerNorm": TORCH_LAYER_NORM,
     "diffusers.models.normalization.RMSNorm": RMS_NORM,

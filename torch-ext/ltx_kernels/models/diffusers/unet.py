@@ -9,6 +9,7 @@ from torch import Tensor
 from ...fused import call
 from ...fused.group_norm import IMAGE_PATH, group_norm, group_norm_activate
 from ...patching.patch import RUN_STOCK, Family, Patch, patch
+from .layers import TIMESTEPS
 
 GROUP_NORM = Patch(group_norm, "spread over the whole GPU", "num_groups weight bias eps", ("input",))
 
@@ -41,6 +42,7 @@ FAMILY = Family(
     "Stable Diffusion 1.5 and XL",
     own={"diffusers.models.unets.unet_2d_condition.UNet2DConditionModel": None},
     borrowed={
+        **TIMESTEPS,
         "diffusers.models.resnet.ResnetBlock2D": resnet,
         "torch.nn.modules.normalization.GroupNorm": GROUP_NORM,
     },

@@ -1,4 +1,4 @@
-"""A decoder's body, for a prompt whose stock mask would be dense: one with padding, or past a window."""
+"""A decoder's body, for a whole prompt. It makes no dense mask, and waits for the GPU only for padding."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...fused import CausalMask, call, value
+from ...patching.guards import has_hooks
 from ...patching.marks import mark_of
 from ...patching.patch import RUN_STOCK, patch
 from ...patching.stock_code import defining_class, is_foreign
@@ -27,8 +28,10 @@ def _is_a_prompt(self: Any, source: Any, cache: Any) -> bool:
     """Whether the queries are all the keys, and the mask is the usual one."""
     masks = sys.modules[MASKS_SOURCE]
     return (
-        not (torch.is_grad_enabled() or self.training or torch.compiler.is_compiling())
+        not torch.compiler.is_compiling()
+        and not any(each.training and getattr(each, "gradient_checkpointing", False) for each in self.layers)
         and (cache is None or (type(cache) is source.DynamicCache and cache.get_seq_length() == 0))
+        and not has_hooks(self.rotary_emb)  # the families differ in how they call it
         and self.config._attn_implementation == "sdpa"
         and coverage.is_causal(self.config)
         and not is_foreign(masks.ALL_MASK_ATTENTION_FUNCTIONS["sdpa"], "sdpa_mask", MASKS_SOURCE)
@@ -54,27 +57,27 @@ def body(
     cache, given = kwargs.pop(cache_name, None), inputs_embeds if input_ids is None else input_ids
     if args or other_cache_name in kwargs or (input_ids is None) == (inputs_embeds is None):
         return RUN_STOCK
-    if type(attention_mask) is not Tensor or attention_mask.shape != given.shape[:2] or given.shape[1] < 2:
-        return RUN_STOCK
-    if not _is_a_prompt(self, source, cache):
+    if attention_mask is None:
+        is_known = position_ids is None  # or they may pack several sequences into a row
+    else:
+        is_known = type(attention_mask) is Tensor and attention_mask.shape == given.shape[:2]
+    if not is_known or given.dim() < 2 or given.shape[1] < 2 or not _is_a_prompt(self, source, cache):
         return RUN_STOCK
     layers, tokens = self.layers[: config.num_hidden_layers], given.shape[1]
     windows = [spec.masked_window(config, index) for index in range(len(layers))]
-    is_padded = not attention_mask.all()
-    if not is_padded and all(each is None or each > tokens for each in windows):
-        return RUN_STOCK
+    is_padded = attention_mask is not None and not attention_mask.all()
 
     x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
     x = x * getattr(self, spec.embedding_factor) if spec.embedding_factor else x
     cache = source.DynamicCache(config=config) if use_cache and cache is None else cache
     position_ids = torch.arange(tokens, device=x.device)[None] if position_ids is None else position_ids
     keys = attention_mask.to(x.device, torch.bool)[:, None, None] if is_padded else None
-    masks = {}
-    for window in set(windows):
-        stock = source.create_causal_mask if window is None else source.create_sliding_window_causal_mask
-        masks[window] = CausalMask(
-            keys, window or 0, functools.partial(stock, config, x, attention_mask, None)
-        )
+    masks: dict[Any, CausalMask | None] = dict.fromkeys(windows)
+    for window in masks:
+        if is_padded or (window is not None and window <= tokens):
+            stock = source.create_causal_mask if window is None else source.create_sliding_window_causal_mask
+            dense = functools.partial(stock, config, x, attention_mask, None)
+            masks[window] = CausalMask(keys, window or 0, dense)
     kinds = [(each,) for each in config.layer_types] if spec.has_rope_by_type else [()] * len(layers)
     tables = {kind: self.rotary_emb(x, position_ids, *kind) for kind in set(kinds)}
     inputs = {
@@ -85,4 +88,5 @@ def body(
     }
     for layer, window, kind in zip(layers, windows, kinds):
         x = call(layer, x, attention_mask=masks[window], position_embeddings=tables[kind], **inputs)
+        x = value(x) if torch.is_grad_enabled() else x  # or backward would keep both terms of the sum
     return source.BaseModelOutputWithPast(last_hidden_state=value(call(self.norm, x)), **{cache_name: cache})
