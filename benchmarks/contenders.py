@@ -37,13 +37,15 @@ def graph_bytes(setting: Setting, target: Any) -> int:
     return before - torch.cuda.memory_allocated()
 
 
-def race(setting: Setting, calls: Mapping[str, functools.partial[Any]], peer: str, rounds: int) -> Result:
-    """Each call's argument is its model."""
+def race(
+    setting: Setting, calls: Mapping[str, Callable[[], object]], peer: str, rounds: int, **models: Any
+) -> Result:
+    """The peaks include the graphs of these `models`."""
     seconds, spread = alternate(
         {name: wall_timer(call, setting.device) for name, call in calls.items()}, rounds
     )
     peaks = {
-        name: peak_bytes(call) + graph_bytes(setting, *call.args)
+        name: peak_bytes(call) + (graph_bytes(setting, models[name]) if name in models else 0)
         for name, call in calls.items()
         if not setting.tiny
     }
@@ -58,7 +60,7 @@ def compare(
     # A deep random model amplifies rounding, so the yardstick is how far torch.compile moves the result.
     expected = calls["eager"]()
     require_close(calls["ours"](), expected, 2 * max(relative_error(calls["compiled"](), expected), 2**-6))
-    return functools.partial(race, setting, calls, peer, rounds)
+    return functools.partial(race, setting, calls, peer, rounds, **models)
 
 
 def beside_eager(

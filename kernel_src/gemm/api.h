@@ -36,6 +36,8 @@ struct Lora {
   const void* x = nullptr;       // [M, count * rank]
   const void* weight = nullptr;  // [the sum of all N, rank]
   int rank = 0;                  // a multiple of 8
+  // The projections are rounded before they gain anything, as in PEFT. It needs kWgmma, and 16 bits.
+  bool rounds_first = false;
 
   constexpr explicit operator bool() const { return rank > 0; }
 };

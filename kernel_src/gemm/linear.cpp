@@ -7,6 +7,8 @@ Status linear(const DecodeParams& params, const Plan& plan, const DeviceFacts& d
     return {"a decode step needs the GEMV kernel"};
   }
   if (plan.kernel == Kernel::kSimt && params.lora) return {"adapters need tensor cores, and aligned rows"};
+  if (params.lora.rounds_first && plan.kernel != Kernel::kWgmma)
+    return {"training adapters needs Hopper's GEMM"};
   auto* launcher = plan.turing ? launch_sm75 : launch_sm80;
   if (plan.kernel == Kernel::kSimt) launcher = launch_simt;
   if (plan.kernel == Kernel::kWgmma) launcher = launch_sm90;

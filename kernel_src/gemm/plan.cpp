@@ -96,7 +96,7 @@ Plan plan_tiles(const P& p, const DeviceFacts& device) {
   if (device.arch != 90 || !has_aligned_outputs(p)) return plan_mma(p, device);
 
   constexpr int kMaxSplitM = 1024;  // but for an adapter's down-projection, which is one tile wide
-  const bool may_split = !kIsScaled<P> && (p.m <= kMaxSplitM || n_tiles(p) == 1);
+  const bool may_split = !kIsScaled<P> && !p.lora.rounds_first && (p.m <= kMaxSplitM || n_tiles(p) == 1);
   CostedPlan best = may_split ? plan_split(p, device) : CostedPlan{};
   if (may_split && p.m <= kMaxDecodeM) return best.plan;
   for_each_wgmma_tiles<P>([&](auto tiles) {
@@ -123,7 +123,7 @@ bool has_aligned_outputs(const Params& p) {
 }
 
 Plan make_plan(const DecodeParams& p, const DeviceFacts& device) {
-  const bool is_gemv = p.m <= kMaxGemvM || p.has_8_bit_weights();
+  const bool is_gemv = (p.m <= kMaxGemvM && !p.lora.rounds_first) || p.has_8_bit_weights();
   if (!is_gemv || !fits_tensor_cores(p, device)) return plan_tiles<Params>(p, device);
   return {Kernel::kGemv, device.arch < 80, p.m <= 8 ? 8 : kMaxGemvM, 0};
 }

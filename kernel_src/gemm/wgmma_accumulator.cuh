@@ -60,6 +60,13 @@ struct WgmmaAccumulator {
     });
   }
 
+  __device__ __forceinline__ void round() {
+    for_each_pair([&](float* pair, int, int) {
+      const float2 rounded = unpack_pair<T>(pack_pair<T>(pair[0], pair[1]));
+      pair[0] = rounded.x, pair[1] = rounded.y;
+    });
+  }
+
   // A GLU's result is in the first half.
   __device__ __forceinline__ void activate(Activation activation, bool glu) {
     with_activation<T>(activation, [&](auto function) {

@@ -6,7 +6,7 @@
 // plan can pick a tile that fills the last wave for the M at hand.
 //
 // Adapters are further K tiles in the same pipeline. They are 16-bit ones in an 8-bit GEMM too, whose
-// accumulators are therefore scaled in between.
+// accumulators are therefore scaled in between. In training they are rounded there.
 #pragma once
 
 #include "device/pipeline.cuh"
@@ -243,8 +243,9 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
       // An adapter's down-projection often has no more outputs than one half, and would wait for the other's
       // MMAs.
       const bool is_thin = kTileM == kSingleWaveTileM && !tile_at(nth).has_rows(p, 1);
-      const int first_k_tiles = kScaled ? k_tiles : k_tiles + lora.k_tiles;
-      const bool hands_over = other_has_work && (!kScaled || lora.k_tiles == 0);
+      const int last_k_tiles = kScaled || p.lora.rounds_first ? lora.k_tiles : 0;
+      const int first_k_tiles = k_tiles + lora.k_tiles - last_k_tiles;
+      const bool hands_over = other_has_work && last_k_tiles == 0;
       is_thin ? mainloop<Operand, 1>(sums, first_k_tiles, hands_over)
               : mainloop<Operand, 2>(sums, first_k_tiles, hands_over);
       if constexpr (kScaled) {
@@ -252,7 +253,10 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
         // Always true. Only a pass that may be skipped does ptxas keep in place; otherwise it spills.
         if (p.x_scales) acc.scale(input_scales().wait(), own.scales, own.bias);
         acc.fence_operand();
-        if (lora.k_tiles > 0) mainloop<T, 2>(acc, lora.k_tiles, other_has_work);
+      }
+      if (last_k_tiles > 0) {
+        if constexpr (!kScaled) acc.round(), acc.fence_operand();
+        mainloop<T, 2>(acc, last_k_tiles, other_has_work);
       }
       epilogue(own);
     }

@@ -39,7 +39,8 @@ struct NormParams {
   void* sum = nullptr;
   void* out = nullptr;
   float eps = 0.0f;
-  bool centered = false;  // LayerNorm, not RMSNorm
+  bool centered = false;      // LayerNorm, not RMSNorm
+  bool rounds_first = false;  // before the weight of an RMSNorm with no modulation, as transformers does
 };
 
 Status norm(const NormParams& params, Stream stream);

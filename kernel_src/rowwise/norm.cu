@@ -63,6 +63,7 @@ __global__ __launch_bounds__(kMaxBlockThreads) void streaming_norm(
 #pragma unroll 1
   for (uint64_t at = threadIdx.x; at < vectors; at += blockDim.x) {
     Floats<N> y = (x_row.template floats<T>(at) - mean) * inverse_rms;
+    if (p.rounds_first) y = pack<T>(y).floats();
     if (p.weight) y = y * Row<N>(p.weight).floats(at);
     if (p.bias) y = y + Row<N>(p.bias).floats(at);
     if (p.scale)

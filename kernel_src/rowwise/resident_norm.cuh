@@ -137,6 +137,8 @@ __global__ __launch_bounds__(kMaxResidentThreads) void resident_norm(
     for_each<V>([&](int v) { x[v] = fma(x[v], gain[v], offset[v]); });
   } else if (Config::kCenters && p.bias) {
     for_each<V>([&](int v) { x[v] = x[v] + offset[v]; });
+  } else if (!Config::kCenters && p.weight && p.rounds_first) {
+    for_each<V>([&](int v) { x[v] = pack<T>(x[v]).floats() * gain[v]; });
   } else if (p.weight) {
     for_each<V>([&](int v) { x[v] = x[v] * gain[v]; });
   }

@@ -63,7 +63,7 @@ def test_several_adapters_on_some_layers(k, subject, dropout):
     with OurOps() as ops:
         result = seeded_gradients(subject, patched_copy(k, stock), "cpu")
     torch.testing.assert_close(result, seeded_gradients(subject, stock, "cpu"), rtol=1e-3, atol=1e-3)
-    assert ops.counts["linear_qkv"] == 2
+    assert ops.counts["lora_linear"] >= 8
 
 
 @each_subject
@@ -80,7 +80,7 @@ def test_sixteen_bits_are_as_close_to_fp32_as_stock(k, where, subject, autocast,
     ]
     for each in zip(*results, strict=True):
         assert_model_accurate(*each)
-    assert (ops.counts["linear_qkv"], ops.counts["norm_rope_qk"]) == (2, 2)
+    assert (ops.counts["lora_linear"] >= 8, ops.counts["norm_rope_qk"]) == (True, 2)
 
 
 @each_subject
@@ -168,7 +168,7 @@ def test_every_family_trains_a_lora_under_autocast(k, subject):
     assert ours[0].dtype == usual[0].dtype
     for each in zip(ours, usual, seeded_gradients(subject, stock.float(), "cpu"), strict=True):
         assert_model_accurate(*each)
-    assert bool(ops.counts["pack_lora"]) == (subject is not FALCON)
+    assert bool(ops.counts["lora_linear"] + ops.counts["pack_lora"]) == (subject is not FALCON)
 
 
 def test_a_frozen_matrix_gets_no_gradient_and_a_trained_base_gets_its_own(k):
@@ -275,6 +275,13 @@ def test_backward_keeps_less_than_half_of_what_stock_does(k):
     assert saved_bytes(patched_copy(k, stock)) < 0.5 * saved_bytes(stock)
 
 
+def test_backward_keeps_one_tensor_between_two_layers(k):
+    model, tokens = patched_copy(k, with_lora(LLAMA.build("cpu"), LLAMA.lora_targets)), LLAMA.prompt("cpu")
+    with OurOps() as ops:
+        model(tokens)
+    assert (ops.counts["rmsnorm"], ops.counts["add_rmsnorm"]) == (3, 2)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
 def test_trainer(k, tmp_path, precision):
     device = "cuda" if precision == "fp16" else "cpu"
@@ -305,9 +312,16 @@ def test_trainer(k, tmp_path, precision):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("head_dim", "kv_heads", "causal", "keys"), [(64, 4, False, 333), (128, 2, True, 200), (64, 1, True, 200)]
+    ("head_dim", "kv_heads", "causal", "queries", "keys", "hidden"),
+    [
+        *[(64, 4, False, 200, 333, None), (128, 2, True, 200, 200, None), (64, 1, True, 200, 200, None)],
+        *[(64, 4, False, 2060, 128, each) for each in (None, False, -1e4, -torch.inf)],
+        *[(128, 2, False, 1026, 77, False), (64, 4, False, 201, 77, -1e4)],
+    ],
 )
-def test_our_attention_with_cudnns_backward(k, head_dim, kv_heads, causal, keys):
+def test_our_attention_with_cudnns_backward(k, head_dim, kv_heads, causal, queries, keys, hidden):
+    """`hidden` is the mask's value for a key that does not count. None of the last sample's does."""
+
     def run(attend, dtype):
         own = [each.to(dtype).requires_grad_() for each in inputs]
         out = attend(*own)
@@ -316,58 +330,67 @@ def test_our_attention_with_cudnns_backward(k, head_dim, kv_heads, causal, keys)
     def sdpa(*heads):
         heads = [each.transpose(1, 2) for each in heads]
         return torch.nn.functional.scaled_dot_product_attention(
-            *heads, is_causal=causal, scale=0.2, enable_gqa=True
+            *heads,
+            mask if hidden in (None, False) else mask.to(heads[0]),
+            is_causal=causal,
+            scale=0.2,
+            enable_gqa=True,
         ).transpose(1, 2)
 
     if not is_hopper():
         pytest.skip("needs a Hopper GPU")
-    shapes = [(2, 200, 4, head_dim), *[(2, keys, kv_heads, head_dim)] * 2, (2, 200, 4, head_dim)]
+    shapes = [(3, queries, 4, head_dim), *[(3, keys, kv_heads, head_dim)] * 2, (3, queries, 4, head_dim)]
+    seen = (torch.arange(keys) < torch.tensor([keys, 30, 0])[:, None])[:, None, None].cuda()
+    mask = {None: None, False: seen}[hidden] if not hidden else torch.where(seen, 0.0, hidden).bfloat16()
     *inputs, grad = [torch.randn(shape, device="cuda").bfloat16().float() for shape in shapes]
     backward, narrow = k.fused.attention_backward, [each.bfloat16() for each in inputs]
-    assert not backward.supports(*narrow, 0.2, causal)  # cuDNN is switched off
+    assert not backward.supports(*narrow, mask, 0.2, causal)  # cuDNN is switched off
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        assert backward.supports(*narrow, 0.2, causal)
+        assert backward.supports(*narrow, mask, 0.2, causal)
         results = [
-            run(lambda *heads: backward.attention_with_gradients(*heads, 0.2, causal), torch.bfloat16),
+            run(lambda *heads: backward.attention_with_gradients(*heads, mask, 0.2, causal), torch.bfloat16),
             run(sdpa, torch.bfloat16),
         ]
-    for each in zip(*results, run(sdpa, torch.float64), strict=True):
-        assert_model_accurate(*each)
+    for ours, stock, exact in zip(*results, run(sdpa, torch.float64), strict=True):
+        assert_model_accurate(ours[:2], stock[:2], exact[:2])
+        assert (ours[2] - exact[2]).norm() <= 0.01 * exact[2].norm()
 
 
 @pytest.mark.gpu
-def test_200_steps_on_smollm2s_layers_follow_the_fp32_run(k):
-    """PEFT rounds a layer's output before it adds the adapter's, so the stock 16-bit runs lag behind fp32."""
-
-    def losses(model, backend):
+def test_200_steps_on_smollm2s_layers_follow_the_stock_run(k):
+    def losses(model, batches, backend):
         optimizer = torch.optim.AdamW(
             [each for each in model.parameters() if each.requires_grad], lr=3e-4, fused=True
         )
         history = []
         with sdpa_kernel(backend):
             for batch in batches:
-                with torch.autocast("cuda", gpu_half(), enabled=model.dtype != torch.float32):
+                with torch.autocast("cuda", gpu_half()):
                     history.append(model.train()(batch, labels=batch, use_cache=False).loss)
                 history[-1].backward()
                 optimizer.step(), optimizer.zero_grad()
         return torch.stack(history).detach()
 
+    def distances(seed):
+        """From the stock run: the patched one's, and that of the stock one with another backend."""
+        torch.manual_seed(seed)
+        base = language_model_of_slice("cuda", gpu_half())
+        base.lm_head.weight = torch.nn.Parameter(0.05 * torch.randn_like(base.lm_head.weight))
+        stock, tokens = (
+            get_peft_model(base, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear")),
+            base.vocab_size,
+        )
+        batches = (torch.randint(tokens, (200, 8, 1)) + torch.arange(128)).cuda() % tokens
+        ours, other = patched_copy(k, stock), copy.deepcopy(stock)
+        with OurOps() as ops, sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            ours(batches[0], labels=batches[0])
+        assert (ops.counts["attention"], ops.counts["lora_linear"], ops.counts["cross_entropy"]) == (2, 8, 1)
+        patched, plain = (losses(each, batches, SDPBackend.CUDNN_ATTENTION) for each in (ours, stock))
+        assert plain[-10:].mean() < plain[0] / 2
+        return (torch.stack([patched, losses(other, batches, SDPBackend.MATH)]) - plain).abs().mean(1)
+
     if not is_hopper():
         pytest.skip("needs a Hopper GPU")
-    base = language_model_of_slice("cuda", gpu_half())
-    base.lm_head.weight = torch.nn.Parameter(0.05 * torch.randn_like(base.lm_head.weight))
-    stock = get_peft_model(base, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"))
-    batches = (
-        torch.randint(base.config.vocab_size, (200, 8, 1)) + torch.arange(128)
-    ).cuda() % base.config.vocab_size
-    ours, other = patched_copy(k, stock), copy.deepcopy(stock)
-    with OurOps() as ops, sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        ours(batches[0], labels=batches[0])
-    assert (ops.counts["attention"], ops.counts["linear_qkv"], ops.counts["cross_entropy"]) == (2, 2, 1)
-    exact = losses(copy.deepcopy(stock).float(), SDPBackend.MATH)
-    patched, plain = (losses(each, SDPBackend.CUDNN_ATTENTION) for each in (ours, stock))
-    pairs = (patched, exact), (plain, exact), (plain, losses(other, SDPBackend.MATH)), (patched, plain)
-    our_error, stocks_error, backends, apart = [(a - b).abs().mean().item() for a, b in pairs]
-    print(f"{exact[0]:.2f} to {exact[-1]:.2f}; {our_error=} {stocks_error=} {backends=} {apart=}")
-    assert exact[-10:].mean() < exact[0] / 2
-    assert our_error <= min(stocks_error, 2 * backends)
+    apart, backends = ((distances(0) + distances(1)) / 2).tolist()
+    print(f"{apart=} {backends=}")
+    assert apart <= 2 * backends

@@ -148,3 +148,32 @@ def test_it_replays_and_repeats(k, fp8_device, sizes):
 
     assert_replays(call, lora, [torch.randn_like(each) for each in lora])
     assert_repeats(call, lora)
+
+
+@pytest.mark.parametrize("layers", [1, 2, 3])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@each_size
+def test_in_training_a_layer_is_rounded_before_it_gains_its_adapter(k, fp8_device, sizes, dtype, layers):
+    """The operands are small integers, so every sum is exact in fp32, and only the roundings can differ."""
+
+    def integers(*shape, largest):
+        return torch.randint(-largest, largest + 1, shape, device=fp8_device).float()
+
+    if fp8_device == "cpu" and sizes in LARGE:
+        pytest.skip("too large for the CPU")
+    batch, tokens, n, inner, rank = sizes
+    largest = 15 if inner > 1000 else 30
+    widths, x = [n, n, n // 24 * 8 + 8][:layers], integers(batch, tokens, inner, largest=largest).to(dtype)
+    weights = [integers(each, inner, largest=largest).to(dtype) for each in widths]
+    biases = [integers(each, largest=2000).to(dtype) for each in widths if layers != 2]
+    downs = [integers(rank, inner, largest=1) for _ in widths]
+    ups = [integers(each, rank, largest=1) for each in widths]
+    operands = weights, biases, downs, ups, [1 / 64] * layers, [], [1] * layers
+    _, _, *outputs, thin = k.ops.gemm.lora_linear(x, None, *operands)
+    assert torch.equal(thin, linear(x.double(), torch.cat(downs).double()).to(dtype))
+    assert all(map(torch.equal, k.ops.gemm.lora_linear(x, thin, *operands)[2:], outputs))
+    for index, out in enumerate(outputs):
+        own = linear(x.double(), weights[index].double(), biases[index].double() if biases else None)
+        update = linear(thin.chunk(layers, dim=-1)[index].double(), ups[index].double()) / 64
+        assert torch.equal(out, (own.to(dtype) + update).to(dtype))
+        assert not torch.equal(out, (own + update).to(dtype))

@@ -124,3 +124,15 @@ def test_rope_3d_axes_and_large_angles(k, device, dtype, grid, axis_dims, theta)
     ours = k.rope_3d(x, grid, axis_dims=axis_dims, theta=theta)
     plain = turn_grid(PLAIN, x, grid, axis_dims, theta)
     assert_accurate(ours, plain, turn_grid(EXACT, x.double(), grid, axis_dims, theta))
+
+
+@pytest.mark.parametrize("width", [576, 769, 20480])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_an_rmsnorm_that_rounds_first_is_the_norm_times_its_weight(k, device, dtype, width):
+    x, residual, weight = (
+        random_tensor(shape, dtype, device) for shape in ((9, width), (9, width), (width,))
+    )
+    ops, expected = k.ops.norms, weight * k.rmsnorm(x + residual)
+    assert torch.equal(ops.rmsnorm_op(x + residual, weight, 1e-6, True), expected)
+    assert torch.equal(ops.add_rmsnorm_op(x, residual, weight, 1e-6, True)[0], expected)
+    assert not torch.equal(k.rmsnorm(x + residual, weight), expected)

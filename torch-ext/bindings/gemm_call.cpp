@@ -66,7 +66,7 @@ void GemmCall::gate_and_add(const OptionalTensor& gate, const OptionalTensor& ta
   p_.rows_per_gate = shares ? sharing : 1;
 }
 
-void GemmCall::add_lora(const OptionalTensor& x, const OptionalTensor& weight) {
+void GemmCall::add_lora(const OptionalTensor& x, const OptionalTensor& weight, bool rounds_first) {
   require(x.has_value() == weight.has_value(), "lora_x", "and lora_weight must come together");
   if (!x || !has_work()) return;
   int64_t n = 0;
@@ -82,7 +82,8 @@ void GemmCall::add_lora(const OptionalTensor& x, const OptionalTensor& weight) {
     const bool fits = tensor.is_contiguous() && is_aligned(tensor.const_data_ptr(), 0);
     return fits ? tensor.const_data_ptr() : copy_of(name, tensor, sizes_of(tensor));
   };
-  p_.lora = {data_of("lora_x", *x), data_of("lora_weight", *weight), static_cast<int>(weight->size(1))};
+  p_.lora = {data_of("lora_x", *x), data_of("lora_weight", *weight), static_cast<int>(weight->size(1)),
+             rounds_first};
 }
 
 void GemmCall::run(int64_t arch, bool has_settled_weights) {

@@ -31,7 +31,7 @@ class GemmCall {
   void multiply_by(const Layer& layer);
   void gate_and_add(const OptionalTensor& gate, const OptionalTensor& table, const OptionalTensor& residual);
   // After the projections. See gemm::Lora.
-  void add_lora(const OptionalTensor& x, const OptionalTensor& weight);
+  void add_lora(const OptionalTensor& x, const OptionalTensor& weight, bool rounds_first = false);
   void run(int64_t arch, bool has_settled_weights = false);
 
  protected:

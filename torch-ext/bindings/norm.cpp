@@ -11,7 +11,7 @@ namespace {
 #if defined(CUDA_KERNEL)
 // Returns the normalised rows, and the sum if there is a residual.
 std::pair<Tensor, OptionalTensor> run_norm(const char* op, const Tensor& x, const NormInputs& in, double eps,
-                                           bool centered) {
+                                           bool centered, bool rounds_first = false) {
   const DeviceScope device("x", x);
   const Sizes sizes = sizes_of(x);
   require(!sizes.empty(), "x", "must have at least one dimension");
@@ -29,21 +29,23 @@ std::pair<Tensor, OptionalTensor> run_norm(const char* op, const Tensor& x, cons
   p.out = out.mutable_data_ptr();
   p.eps = static_cast<float>(eps);
   p.centered = centered;
+  p.rounds_first = rounds_first;
   check(op, rowwise::norm(p, device.stream()));
   return {out, sum};
 }
 
-Tensor rmsnorm(const Tensor& x, const OptionalTensor& weight, double eps) {
+Tensor rmsnorm(const Tensor& x, const OptionalTensor& weight, double eps, bool rounds_first) {
   NormInputs in;
   in.weight = weight;
-  return run_norm("rmsnorm", x, in, eps, false).first;
+  return run_norm("rmsnorm", x, in, eps, false, rounds_first).first;
 }
 
-TensorPair add_rmsnorm(const Tensor& x, const Tensor& residual, const OptionalTensor& weight, double eps) {
+TensorPair add_rmsnorm(const Tensor& x, const Tensor& residual, const OptionalTensor& weight, double eps,
+                       bool rounds_first) {
   NormInputs in;
   in.residual = residual;
   in.weight = weight;
-  return both(run_norm("add_rmsnorm", x, in, eps, false));
+  return both(run_norm("add_rmsnorm", x, in, eps, false, rounds_first));
 }
 
 Tensor layernorm(const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, double eps) {
@@ -216,8 +218,10 @@ std::tuple<Tensor, Tensor, Tensor> gated_add_backward(const Tensor& grad, const 
 #endif
 
 const Op kOps[] = {
-    LTX_CUDA_OP(rmsnorm, "(Tensor x, Tensor? weight, float eps) -> Tensor"),
-    LTX_CUDA_OP(add_rmsnorm, "(Tensor x, Tensor residual, Tensor? weight, float eps) -> (Tensor, Tensor)"),
+    LTX_CUDA_OP(rmsnorm, "(Tensor x, Tensor? weight, float eps, bool rounds_first=False) -> Tensor"),
+    LTX_CUDA_OP(add_rmsnorm,
+                "(Tensor x, Tensor residual, Tensor? weight, float eps, bool rounds_first=False) -> (Tensor, "
+                "Tensor)"),
     LTX_CUDA_OP(layernorm, "(Tensor x, Tensor? weight, Tensor? bias, float eps) -> Tensor"),
     LTX_CUDA_OP(adaln,
                 "(Tensor x, Tensor scale, Tensor? scale_table, Tensor shift, Tensor? shift_table, "

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "bindings/library.h"
-#include "bindings/tensor.h"
+#include "bindings/weights.h"
 #include "host/integer.h"
 #include "rowwise/api.h"
 
@@ -12,7 +12,6 @@ namespace {
 
 #if defined(CUDA_KERNEL)
 using rowwise::Format;
-using Tensors = std::vector<Tensor>;
 using torch::headeronly::ScalarType;
 
 Format format_of(const char* name, const Tensor& tensor) {
@@ -113,8 +112,19 @@ Tensor dequantize(const Tensor& weight, const Tensor& scales, ScalarType dtype) 
   conversion.flush();
   return out;
 }
+#endif
 
-// See gemm::Lora. Layer i has the next `counts[i]` adapters, and `widths[i]` outputs.
+const Op kOps[] = {
+    LTX_CUDA_OP(widen, "(Tensor[] tensors, ScalarType dtype) -> Tensor[]"),
+    LTX_CUDA_OP(dequantize, "(Tensor weight, Tensor scales, ScalarType dtype) -> Tensor"),
+    LTX_CUDA_OP(pack_lora,
+                "(Tensor[] downs, Tensor[] ups, float[] scales, Tensor[] device_scales, int[] counts, "
+                "int[] widths, ScalarType dtype) -> (Tensor, Tensor)"),
+};
+
+}  // namespace
+
+#if defined(CUDA_KERNEL)
 TensorPair pack_lora(const Tensors& downs, const Tensors& ups, const std::vector<double>& scales,
                      const Tensors& device_scales, const Sizes& counts, const Sizes& widths,
                      ScalarType dtype) {
@@ -157,13 +167,4 @@ TensorPair pack_lora(const Tensors& downs, const Tensors& ups, const std::vector
 }
 #endif
 
-const Op kOps[] = {
-    LTX_CUDA_OP(widen, "(Tensor[] tensors, ScalarType dtype) -> Tensor[]"),
-    LTX_CUDA_OP(dequantize, "(Tensor weight, Tensor scales, ScalarType dtype) -> Tensor"),
-    LTX_CUDA_OP(pack_lora,
-                "(Tensor[] downs, Tensor[] ups, float[] scales, Tensor[] device_scales, int[] counts, "
-                "int[] widths, ScalarType dtype) -> (Tensor, Tensor)"),
-};
-
-}  // namespace
 }  // namespace ltx::bindings

@@ -22,8 +22,8 @@ MAX_SPLIT_K_M = 64  # Hopper's split-K kernel keeps up with cuBLAS while both wa
 # With fewer, cuBLAS's many tile shapes fill the card better.
 MIN_GEMM_M, MIN_GEMM_OUTPUTS = 1024, 1024 * 2048
 # Several layers in one launch save launches, which is what counts at these sizes. So does an epilogue,
-# while K is too short for the GEMM to take longer than a launch.
-MIN_JOINT_M, MIN_JOINT_OUTPUTS, MAX_SHORT_K = 128, 128 * 512, 5120
+# while K or M is too short for the GEMM to take longer than a launch.
+MIN_JOINT_M, MIN_JOINT_OUTPUTS, MAX_SHORT_K, MAX_SHORT_M = 128, 128 * 512, 5120, 128
 MIN_INT8_QUERIES, MIN_INT8_KEYS = 2048, 6144  # with fewer, quantising costs what 8 bits save
 MIN_CPU_M = 32  # the reference widens the weights on every call
 MAX_REPLAYED_WORK = 12_000 * 2048**2  # M times the width squared: about 2 ms a block
@@ -79,6 +79,12 @@ def takes_our_gemm(
 def takes_our_lora(like: Tensor) -> bool:
     """Whether our 16-bit GEMM, where it is taken, has a form with adapters. tcgen05 has none."""
     return not like.is_cuda or (paths.major(like.device) != paths.BLACKWELL and not arch.forced)
+
+
+def trains_our_lora(like: Tensor, m: int, n: int) -> bool:
+    """Only Hopper's GEMM can round as PEFT does."""
+    is_able = not like.is_cuda or (paths.major(like.device) == paths.HOPPER and not arch.forced)
+    return is_able and takes_our_gemm(like, m, n, saves_launches=True)
 
 
 def reads_8_bit_weights(m: int) -> bool:

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..ops import gemm, weights
-from ..ops.activations import NO_ACTIVATION
 from ..ops.registration import applier
 from ..patching.linears import Linear
 from ..patching.pending import Pending
@@ -20,18 +19,19 @@ NO_EPILOGUE = (None, None, None)  # no gate, gate table or residual
 NO_LORA = (None, None)
 
 
+def _packing(layers: Sequence[Any]) -> tuple[Any, ...]:
+    """`pack_lora`'s first five arguments."""
+    downs, ups, scales, _ = zip(*[each for layer in layers for each in layer.adapters or ()])
+    counts = [len(each.adapters or ()) for each in layers]
+    if not any(isinstance(each, Tensor) for each in scales):
+        return downs, ups, scales, (), counts
+    device_scales = [torch.as_tensor(each, dtype=torch.float32, device=ups[0].device) for each in scales]
+    return downs, ups, [1.0] * len(scales), device_scales, counts
+
+
 def packed(layers: Sequence[Any], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The down- and up-projections of all the layers' adapters: see `pack_lora`."""
-    adapters = [each for layer in layers for each in layer.adapters or ()]
-    scales: list[Any] = [each.scale for each in adapters]
-    device_scales = []
-    if any(isinstance(each, Tensor) for each in scales):
-        device = adapters[0].up.device
-        device_scales = [torch.as_tensor(each, dtype=torch.float32, device=device) for each in scales]
-        scales = [1.0] * len(scales)
-    downs, ups = [each.down for each in adapters], [each.up for each in adapters]
-    counts, widths = [len(each.adapters or ()) for each in layers], [each.weight.shape[0] for each in layers]
-    return weights.pack_lora(downs, ups, scales, device_scales, counts, widths, dtype)
+    return weights.pack_lora(*_packing(layers), [each.weight.shape[0] for each in layers], dtype)
 
 
 class Recomputable(Pending):
@@ -68,28 +68,23 @@ class _AdaptedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layers: Sequence[Linear], is_ours: bool, recipe: Any, x: Tensor, *rest: Any) -> Any:
         given, *matrices = rest
-        down, up = packed(layers, x.dtype)
-        parameters = [each for layer in layers for each in layer[:2]]
-        project = functional.linear
-        if is_ours:
-            thin = (
-                gemm.linear_op(x, down, None, NO_ACTIVATION, *NO_EPILOGUE, *NO_LORA)
-                if given is None
-                else given
-            )
-            if len(layers) == 1:
-                outputs = [gemm.linear_op(x, *parameters, NO_ACTIVATION, *NO_EPILOGUE, thin, up)]
-            else:
-                outputs = (gemm.linear_qkv if len(layers) == 3 else gemm.linear_kv)(x, *parameters, thin, up)
+        bases, biases = (
+            [each.weight for each in layers],
+            [each.bias for each in layers if each.bias is not None],
+        )
+        if is_ours and len(biases) in (0, len(bases)):
+            down, up, *outputs = gemm.lora_linear(x, given, bases, biases, *_packing(layers))
+            thin = outputs.pop() if given is None else given
         else:
-            thin = project(x, down) if given is None else given
-            outputs = [project(x, *layer[:2]) for layer in layers]
+            down, up = packed(layers, x.dtype)
+            thin = functional.linear(x, down) if given is None else given
+            outputs = [functional.linear(x, *layer[:2]) for layer in layers]
             ups = up.split([each.shape[-1] for each in outputs])
             for out, own, own_up in zip(outputs, _rows(thin).chunk(len(layers), dim=1), ups):
                 _rows(out).addmm_(own, own_up.t())
         ctx.terms, ctx.is_given, ctx.count = _terms(layers), given is not None, len(layers)
         ctx.function, inputs = (None, (x,)) if recipe is None else (recipe.function, recipe.inputs)
-        ctx.save_for_backward(thin, down, up, *parameters[::2], *matrices, *inputs)
+        ctx.save_for_backward(thin, down, up, *bases, *matrices, *inputs)
         return tuple(outputs)
 
     @staticmethod

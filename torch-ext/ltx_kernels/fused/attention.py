@@ -159,9 +159,10 @@ def attention(
     ):
         return stock()
     if needs_gradients(query, key, values, mask):
-        if mask is not None or window or not attention_backward.supports(query, key, values, scale, causal):
+        inputs = query, key, values, mask, scale, causal
+        if window or not attention_backward.supports(*inputs):
             return stock()
-        return attention_backward.attention_with_gradients(query, key, values, scale, causal).flatten(2)
+        return attention_backward.attention_with_gradients(*inputs).flatten(2)
     operands = (query, *align_keys(query, key, values, causal), mask)
     if in_int8:
         return attention_int8.attention_int8(*operands, None, scale, causal).flatten(2)

@@ -99,7 +99,8 @@ def operand(
     x = value(x)
     if has_adapters and (torch.is_grad_enabled() or not rules.takes_our_lora(x)):
         return x, False
-    saves_launches = len(layers) > 1 or (has_epilogue and x.shape[-1] <= rules.MAX_SHORT_K)
+    is_short = x.shape[-1] <= rules.MAX_SHORT_K or (m <= rules.MAX_SHORT_M and not only_adds)
+    saves_launches = len(layers) > 1 or (has_epilogue and is_short)
     return x, rules.takes_our_gemm(x, m, n, saves_launches, only_adds) and supports(x, layers)
 
 
@@ -168,8 +169,7 @@ def without_epilogue(
     for each in layers:
         if each.adapters is None and (needs_gradients(*each[:2]) or not are_alike(x, each.weight)):
             return [without_epilogue(x, [each], recipe)[0] for each in layers]
-    m, n = rows_of(x), sum([each.weight.shape[0] for each in layers])
-    is_ours = rules.takes_our_lora(x) and rules.takes_our_gemm(x, m, n, saves_launches=True)
+    is_ours = rules.trains_our_lora(x, rows_of(x), sum([each.weight.shape[0] for each in layers]))
     return with_gradients(x, layers, is_ours and _fits(x, layers) is not None, recipe)
 
 

@@ -77,7 +77,8 @@ class PendingLinear(Quantizable):
         x, is_ours = self._take_operand(True, only_adds)
         total = value(residual)  # after x, whose norm may have added it up
         fits = (
-            total.shape == self.shape
+            (is_ours or only_adds)
+            and total.shape == self.shape
             and (total.dtype, total.device) == (layer.dtype, layer.weight.device)
             and are_alike(total, *gate)
             and not needs_gradients(total, *gate)

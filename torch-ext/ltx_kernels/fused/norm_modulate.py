@@ -26,7 +26,7 @@ class NormSpec(NamedTuple):
     has_bias: bool = False  # as an attribute, which may be None
     centered: bool = False  # LayerNorm, not RMSNorm
     is_pytorchs: bool = False  # it has a `normalized_shape`, and follows autocast
-    promotes: bool = False  # a wider weight widens the result
+    promotes: bool = False  # it rounds before its weight, and a wider weight widens the result
     unit_offset: bool = False  # it scales by `1 + weight`, a sum that must not be rounded
     in_fp32: bool = False  # it widens x and its parameters, and rounds the result to x's dtype
 
@@ -78,6 +78,7 @@ class PendingNorm(Quantizable):
     ) -> None:
         self._norm, self._x, self._scale, self._shift = found, x, scale, shift
         self.shape, self.like = x.shape, like(x)
+        self.rounds_first = False
 
     def _has_update(self) -> bool:
         return isinstance(self._x, PendingResidual) and self._x.update is not None
@@ -104,21 +105,23 @@ class PendingNorm(Quantizable):
         scale = x.new_zeros(x.shape[-1]) if self._scale is None else self._scale.values
         return norms.adaln_op(x, scale, None, residual, None, weight, eps, centered)
 
+    def _terms(self, scale: Modulation, shift: Modulation) -> list[Tensor | None]:
+        is_paired = (scale.table is None) == (shift.table is None)
+        return [*scale[:2], *shift[:2]] if is_paired else with_tables(self.like, scale, shift)
+
     def _run(self) -> Tensor:
         x, scale, shift, (weight, bias, eps, centered) = self._x, self._scale, self._shift, self._norm
         if scale is not None and shift is not None and self._has_update():
             terms = with_tables(x.like, x.gate, scale, shift)
             out, total = norms.add_adaln(x.update, x.like, *terms, weight, eps, centered)
         elif scale is not None and shift is not None:
-            is_paired = (scale.table is None) == (shift.table is None)
-            terms = [*scale[:2], *shift[:2]] if is_paired else with_tables(self.like, scale, shift)
-            return norms.adaln_op(value(x), *terms, weight, eps, centered)
+            return norms.adaln_op(value(x), *self._terms(scale, shift), weight, eps, centered)
         elif centered:
             return norms.layernorm_op(value(x), weight, bias, eps)
         elif self._has_update() and x.gate is None:
-            out, total = norms.add_rmsnorm_op(x.update, x.like, weight, eps)
+            out, total = norms.add_rmsnorm_op(x.update, x.like, weight, eps, self.rounds_first)
         else:
-            return norms.rmsnorm_op(value(x), weight, eps)
+            return norms.rmsnorm_op(value(x), weight, eps, self.rounds_first)
         x.settle(total, is_private=True)
         return out
 
@@ -126,8 +129,8 @@ class PendingNorm(Quantizable):
         x, dtype, (weight, _, eps, centered) = self._x, self.like.dtype, self._norm
         if x is None or (centered if self._scale is None else self._has_update()):
             return None
-        if self._scale is not None:
-            terms = with_tables(self.like, self._scale, self._shift)
+        if self._scale is not None and self._shift is not None:
+            terms = self._terms(self._scale, self._shift)
             return Quantized(format, dtype, *format.adaln(value(x), *terms, weight, eps, centered))
         if not self._has_update() or x.gate is not None:
             return Quantized(format, dtype, *format.rmsnorm(value(x), weight, eps))
@@ -155,7 +158,10 @@ def norm(module: Any, x: Any = None, /, **keywords: Any) -> Any:
     if found is not None and _is_widened(spec, x):
         return PendingWide(PendingNorm(found, x), lambda: mark_of(module).stock(module, value(x)))
     if found is not None:
-        return PendingNorm(found, x)
+        pending = PendingNorm(found, x)
+        # A training run follows the stock one only if it rounds as that does.
+        pending.rounds_first = spec.promotes and torch.is_grad_enabled()
+        return pending
     weight = module.weight
     if (
         not (spec.promotes or spec.unit_offset)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +13,8 @@ from ..dispatch.arch import GEMM
 from . import checks
 from .activations import ACTIVATIONS, activate
 from .norms import gate_and_add
-from .registration import op
-from .weights import RANK_MULTIPLE
+from .registration import inference_op, op
+from .weights import RANK_MULTIPLE, like_packed, pack_lora
 
 
 def supports(weight: Tensor) -> bool:
@@ -167,3 +169,29 @@ def linear_glu(
 ) -> Tensor:
     gate, up = _project(x, [(gate_weight, gate_bias), (up_weight, up_bias)], lora_x, lora_weight)
     return (activate(gate, activation) * up).to(x.dtype)
+
+
+def _like_lora_linear(
+    x: Tensor, given: Tensor | None, weights: list[Tensor], biases: list[Tensor], *adapters: Any
+) -> list[Tensor]:
+    packing: Any = (*adapters, [len(each) for each in weights], x.dtype)
+    down, up = like_packed(*packing)
+    return [down, up, *[_like_output(x, each) for each in [*weights, down][: len(weights) + (given is None)]]]
+
+
+@inference_op(_like_lora_linear)
+def lora_linear(
+    x: Tensor, given: Tensor | None, weights: list[Tensor], biases: list[Tensor], *adapters: Any
+) -> list[Tensor]:
+    """For training: `pack_lora`'s matrices, each layer's output, and x's down-projections unless `given`.
+
+    `adapters` are `pack_lora`'s first five. As in PEFT, a layer's output is rounded before it gains theirs.
+    """
+    checks.require(
+        0 < len(weights) <= 3 and len(biases) in (0, len(weights)), "weights", "be 1 to 3, as biases"
+    )
+    down, up = pack_lora.reference(*adapters, [len(each) for each in weights], x.dtype)
+    thin = _project(x, [(down, None)], None, None)[0].to(x.dtype) if given is None else given
+    own = _project(x, list(itertools.zip_longest(weights, biases)), None, None)
+    outputs = [each.to(x.dtype) for each in with_lora(own, x.dtype, thin, up)]
+    return [down, up, *outputs, *([thin] if given is None else [])]

@@ -199,12 +199,8 @@ def gated_add_backward(
     return ((wide * _plus(gate, gate_table)).to(grad.dtype), *_sums(grad, wanted, terms))
 
 
-def _is_wanted(parameter: Tensor | None) -> bool:
-    return parameter is not None and parameter.requires_grad
-
-
 def _wanted(*parameters: Tensor | None) -> int:
-    return sum(_is_wanted(each) << bit for bit, each in enumerate(parameters))
+    return sum([1 << bit for bit, each in enumerate(parameters) if each is not None and each.requires_grad])
 
 
 def _serves_runs(parameter: Tensor, x: Tensor) -> bool:
@@ -216,16 +212,16 @@ def _serves_runs(parameter: Tensor, x: Tensor) -> bool:
 
 def _supports_backward(x: Tensor, *, alike: tuple[Any, ...] = (), beside: tuple[Any, ...] = ()) -> bool:
     """Of the parameters, those that are `alike` must have x's dtype."""
-    return (
-        limits.has_whole_vectors(x)
-        and x.shape[-1] * x.element_size() <= limits.MAX_BACKWARD_ROW_BYTES
-        and all(each is None or each.dtype == x.dtype for each in alike)
-        and all(
-            each.shape[-1:] == x.shape[-1:] and (not each.requires_grad or _serves_runs(each, x))
-            for each in (*alike, *beside)
-            if each is not None
-        )
-    )
+    dtype, width = x.dtype, x.shape[-1:]
+    for each in alike:
+        if each is not None and each.dtype != dtype:
+            return False
+    for each in (*alike, *beside):
+        if each is not None and (
+            each.shape[-1:] != width or (each.requires_grad and not _serves_runs(each, x))
+        ):
+            return False
+    return limits.has_whole_vectors(x) and width[0] * dtype.itemsize <= limits.MAX_BACKWARD_ROW_BYTES
 
 
 def norm_gradient(
@@ -236,7 +232,7 @@ def norm_gradient(
     return Backward(norm_backward, (None, x, weight, bias, eps, centered, _wanted(weight, bias)))
 
 
-def _rmsnorm_gradient(out: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> Backward | None:
+def _rmsnorm_gradient(out: Tensor, x: Tensor, weight: Tensor | None, eps: float, *_: bool) -> Backward | None:
     return norm_gradient(x, weight, None, eps, centered=False)
 
 
@@ -247,7 +243,7 @@ def _layernorm_gradient(
 
 
 def _add_rmsnorm_gradient(
-    outputs: tuple[Tensor, Tensor], x: Tensor, residual: Tensor, weight: Tensor | None, eps: float
+    outputs: tuple[Tensor, Tensor], x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *_: bool
 ) -> Backward | None:
     """Keeps the inputs, not their sum: callers may go on adding to that in place."""
     if residual.shape != x.shape or not _supports_backward(x, beside=(weight,)):
@@ -286,7 +282,7 @@ def _saved_for_modulation(x: Tensor, update: Tensor | None, *others: Any) -> tup
         x, alike=(gate, gate_table, scale, scale_table), beside=(shift, shift_table, weight)
     ):
         return None
-    if gate is not None and _is_wanted(weight):  # a thread has registers for three sums
+    if gate is not None and _wanted(weight):  # a thread has registers for three sums
         return None
     summed_shift = None if _is_per_row(shift, x) else shift
     wanted = _wanted(gate, gate_table, scale, scale_table, summed_shift, shift_table, weight)
@@ -349,14 +345,19 @@ def gated_add(x: Tensor, residual: Tensor, gate: Tensor, gate_table: Tensor) -> 
 
 
 @op(gradient=_rmsnorm_gradient)
-def rmsnorm_op(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+def rmsnorm_op(x: Tensor, weight: Tensor | None, eps: float, rounds_first: bool = False) -> Tensor:
+    """With `rounds_first`, also before the weight."""
+    if rounds_first:
+        return _times(normalize(x, None, eps).to(x.dtype).float(), weight).to(x.dtype)
     return normalize(x, weight, eps).to(x.dtype)
 
 
 @op(like_first_two, gradient=_add_rmsnorm_gradient)
-def add_rmsnorm_op(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+def add_rmsnorm_op(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, rounds_first: bool = False
+) -> tuple[Tensor, Tensor]:
     total = _sum(x, residual)
-    return rmsnorm_op.reference(total, weight, eps), total
+    return rmsnorm_op.reference(total, weight, eps, rounds_first), total
 
 
 @op(gradient=_layernorm_gradient)

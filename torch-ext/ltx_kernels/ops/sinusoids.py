@@ -51,7 +51,7 @@ def rope_tables(
     theta: float,
     in_fp64: bool,
 ) -> tuple[Tensor, Tensor]:
-    """LTX's cosines and sines, `[B, S, width]`: the axes take turns at each frequency, after some zero angles.
+    """LTX's cosines and sines, `[B, S, width]`: after some zero angles, the axes take turns.
 
     `coords` are `[B, axes, S, 1 or 2]`, points or intervals. With a `grid`, one sample has its cells instead.
     """

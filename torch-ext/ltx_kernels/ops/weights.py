@@ -72,7 +72,7 @@ def _packed_rank(downs: list[Tensor], counts: list[int]) -> int:
     return padded_rank(max(sum(each.shape[0] for each in own) for own in _by_layer(downs, counts)))
 
 
-def _like_packed(
+def like_packed(
     downs: list[Tensor],
     ups: list[Tensor],
     scales: list[float],
@@ -86,7 +86,7 @@ def _like_packed(
     return down, down.new_empty((sum(widths), rank))
 
 
-@inference_op(_like_packed)
+@inference_op(like_packed)
 def pack_lora(
     downs: list[Tensor],
     ups: list[Tensor],

@@ -154,6 +154,20 @@ def _read_dense(layer: Any) -> Linear:
     return Linear(stored[0], bias, layer, weight.dtype, None, stored[1])
 
 
+def _read_matrix(layer: Any) -> tuple[Tensor, torch.dtype]:
+    """One of an adapter's two, and the dtype that it computes in."""
+    if type(layer) is nn.Linear and is_trusted(layer):  # the usual case, in the fewest steps
+        weight = layer._parameters.get("weight")
+        if type(weight) is nn.Parameter and layer._parameters.get("bias", weight) is None:
+            return weight, weight.dtype
+    found = _read_dense(layer)
+    if found.scales is not None:
+        raise Unreadable(FOREIGN)
+    if found.bias is not None:
+        raise Unreadable(BIASED)
+    return found.weight, found.dtype
+
+
 def _read_adapter(layer: Any, name: str, base: Linear, casts_input: bool, may_drop: bool) -> Adapter:
     children = layer._modules
     if name in layer.lora_variant:
@@ -162,25 +176,20 @@ def _read_adapter(layer: Any, name: str, base: Linear, casts_input: bool, may_dr
     is_idle = guards.runs_stock(dropout) if type(dropout) is nn.Identity else guards.is_idle_dropout(dropout)
     if not is_idle and not (may_drop and guards.is_stock(dropout, nn.Dropout) and not dropout.inplace):
         raise Unreadable(DROPPING if dropout.training else HOOKED)
-    down, up = _read_dense(children["lora_A"]._modules[name]), _read_dense(children["lora_B"]._modules[name])
-    if down.scales is not None or up.scales is not None:
-        raise Unreadable(FOREIGN)
-    if down.bias is not None or up.bias is not None:
-        raise Unreadable(BIASED)
-    a, b, scale, device = down.weight, up.weight, layer.scaling[name], base.weight.device
-    (n, k), rank = base.weight.shape, a.shape[0]
-    input_dtype = a.dtype if casts_input else base.dtype
+    down, down_dtype = _read_matrix(children["lora_A"]._modules[name])
+    up, up_dtype = _read_matrix(children["lora_B"]._modules[name])
+    scale, device, (n, k), sizes = layer.scaling[name], base.weight.device, base.weight.shape, down.shape
     if not (
-        (a.shape, b.shape, a.device, b.device) == ((rank, k), (n, rank), device, device)
-        and input_dtype == down.dtype == up.dtype
-        and input_dtype in DTYPES
-        and rank > 0
-        and weights.supports(a)
-        and weights.supports(b)
+        (sizes, up.shape, down.device, up.device) == ((sizes[0], k), (n, sizes[0]), device, device)
+        and (down.dtype if casts_input else base.dtype) == down_dtype == up_dtype
+        and up_dtype in DTYPES
+        and sizes[0] > 0
+        and weights.supports(down)
+        and weights.supports(up)
         and (isinstance(scale, (int, float)) or _is_scalar_on(device, scale))
     ):
         raise Unreadable(MISMATCHED)
-    return Adapter(a, b, scale, None if is_idle else dropout)
+    return Adapter(down, up, scale, None if is_idle else dropout)
 
 
 def _is_scalar_on(device: torch.device, scale: object) -> bool:

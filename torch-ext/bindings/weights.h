@@ -1,0 +1,16 @@
+#pragma once
+
+#include "bindings/tensor.h"
+
+#pragma GCC visibility push(hidden)
+namespace ltx::bindings {
+
+using Tensors = std::vector<Tensor>;
+
+// See gemm::Lora. Layer i has the next `counts[i]` adapters, and `widths[i]` outputs.
+TensorPair pack_lora(const Tensors& downs, const Tensors& ups, const std::vector<double>& scales,
+                     const Tensors& device_scales, const Sizes& counts, const Sizes& widths,
+                     torch::headeronly::ScalarType dtype);
+
+}  // namespace ltx::bindings
+#pragma GCC visibility pop
