@@ -6,7 +6,6 @@
 #include "device/shared_tile.cuh"
 #include "gemm/staged_epilogue.cuh"
 #include "host/launch.cuh"
-#include "ptx/opaque.cuh"
 #include "ptx/pdl.cuh"
 
 namespace ltx::gemm {
@@ -93,65 +92,27 @@ class MmaLinear {
     return {x.from(tile.m_start), {weights(0), weights(1)}, rank};
   }
 
-  // A thread's copies. Each address has registers of its own: a copy reads them late, and whatever reused
-  // them would stall the warp until then. Rows past the end repeat the last one, and columns past it are
-  // zeros.
-  class Loader {
-   public:
-    __device__ __forceinline__ explicit Loader(const Operands& in) : in_(in) {
+  // The panels that fall to this step. A K tile past the end is zeros.
+  __device__ __forceinline__ static void load(uint32_t stage, const Operands& in, int k_tile, int step) {
+    const int columns = max(in.k - k_tile * kTileK, 0);  // a panel compares it as unsigned
 #pragma unroll
-      for (int i = 0; i < kCopies; ++i) from_[i] = source(i, first_row()) - advance_;
+    for (int panel = 0; panel < kPanels; ++panel) {
+      if (panel * Tiles::kLoadSteps / kPanels != step) continue;
+      const Rows rows = panel < 2 ? in.weights[panel % 2] : in.x.from((panel - 2) * kHalfN);
+      Panel{stage + panel * Panel::kBytes}.template load<kThreads>(rows.data + k_tile * kTileK, rows.stride,
+                                                                   rows.count, columns);
     }
+    if (step == kSteps - 1) ptx::cp_async_commit();
+  }
 
-    // Those that fall to this step, of the next K tile.
-    __device__ __forceinline__ void load(uint32_t stage, int step) {
-      const uint32_t to = stage + Panel{0}.address(first_row(), chunk());
-#pragma unroll
-      for (int i = 0; i < kCopies; ++i) {
-        if (i * Tiles::kLoadSteps / kCopies != step) continue;
-        from_[i] =
-            Tiles::kKeepsAddresses ? ptx::opaque(from_[i] + advance_) : source(i, ptx::opaque(first_row()));
-        const bool has_rows = panel_of(i) >= 2 || rows_of(i).count > 0;
-        ptx::cp_async(to + i * kRowsAtOnce * Panel::kRowBytes, from_[i], has_rows && column_ < in_.k);
-      }
-      if (step < kSteps - 1) return;
-      ptx::cp_async_commit();
-      column_ += kTileK;
-    }
-
-   private:
-    static constexpr int kRowsAtOnce = kThreads / Panel::kChunks, kCopies = kPanels * kHalfN / kRowsAtOnce;
-
-    __device__ __forceinline__ static uint32_t first_row() { return threadIdx.x / Panel::kChunks; }
-    __device__ __forceinline__ static int chunk() { return threadIdx.x % Panel::kChunks; }
-    __device__ __forceinline__ static int panel_of(int copy) { return copy * kRowsAtOnce / kHalfN; }
-
-    __device__ __forceinline__ const Rows& rows_of(int copy) const {
-      return panel_of(copy) < 2 ? in_.weights[panel_of(copy) % 2] : in_.x;
-    }
-
-    __device__ __forceinline__ const T* source(int copy, int first) const {
-      const Rows& rows = rows_of(copy);
-      const int row = first + copy * kRowsAtOnce - min(panel_of(copy), 2) * kHalfN;
-      return rows.data + column_ + min(row, rows.count - 1) * rows.stride;
-    }
-
-    const Operands& in_;
-    // A constant would become the copy's offset, and the address would be changed right after its use.
-    const uint32_t advance_ = min(in_.k, kTileK);
-    int column_ = 8 * chunk();
-    const T* from_[kCopies];
-  };
-
-  // The stage is added last, as a uniform register.
   __device__ __forceinline__ void read(Fragments& to, uint32_t stage, int step) const {
-    const uint32_t x = Panel{uint32_t(2 + own_panel) * Panel::kBytes}.address(lane % 16, lane / 16);
+    const uint32_t x = Panel{stage + (2 + own_panel) * Panel::kBytes}.address(lane % 16, lane / 16);
     const uint32_t weights =
-        Panel{uint32_t(own_half) * Panel::kBytes}.address(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+        Panel{stage + own_half * Panel::kBytes}.address(lane % 8 + lane / 16 * 8, lane / 8 % 2);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      ptx::ldmatrix(to.x[block], stage + Panel::in_block(x, block, step));
-      ptx::ldmatrix(to.weights[block], stage + Panel::in_block(weights, block, step));
+      ptx::ldmatrix(to.x[block], Panel::in_block(x, block, step));
+      ptx::ldmatrix(to.weights[block], Panel::in_block(weights, block, step));
     }
   }
 
@@ -171,10 +132,10 @@ class MmaLinear {
   __device__ __forceinline__ void mainloop(Sums<Sum>& acc, const Operands& in) const {
     const uint32_t first = ptx::shared_address(dynamic_shared<char>());
     const uint32_t last = first + (kStages - 1) * kStageBytes;
-    Loader loader(in);
 #pragma unroll
-    for (int i = 0; i < (kStages - 1) * kSteps; ++i)
-      loader.load(first + i / kSteps * kStageBytes, i % kSteps);
+    for (int i = 0; i < (kStages - 1) * kSteps; ++i) {
+      load(first + i / kSteps * kStageBytes, in, i / kSteps, i % kSteps);
+    }
 
     Fragments fragments[2] = {};
     uint32_t full = first, empty = last;
@@ -185,7 +146,7 @@ class MmaLinear {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         read(fragments[step % 2], full, step);
-        loader.load(empty, step);
+        load(empty, in, k_tile + kStages - 1, step);
         multiply<Operand>(acc, fragments[1 - step % 2]);
       }
       empty = full, full = full == last ? first : full + kStageBytes;

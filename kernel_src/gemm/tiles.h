@@ -122,8 +122,7 @@ struct MmaTiles {
   static constexpr int kTileM = kTileM_, kStages = kStages_;
   static constexpr int kWarps = 2 * kTileM / 64;
   // Of a K tile's four steps, those that start loads. A second stage alone is needed soon.
-  static constexpr int kLoadSteps = kStages == 2 ? 2 : 3;
-  static constexpr bool kKeepsAddresses = true;  // of its loads, in registers
+  static constexpr int kLoadSteps = kStages == 2 ? 2 : 4;
   static constexpr int kGroupTiles = 8;
   static constexpr int kSharedBytes = kStages * 2 * kTileK * (kTileN + kTileM);
 };
@@ -131,7 +130,6 @@ struct MmaTiles {
 // It fills Turing's 64 KB. Loads pass through registers there, which hold one step's.
 struct TuringMmaTiles : MmaTiles<128, 2> {
   static constexpr int kLoadSteps = 4;
-  static constexpr bool kKeepsAddresses = false;
 };
 
 // For sm_80 and later. Of two that cost the same, the plan takes the first that fits.

@@ -10,10 +10,4 @@ __device__ __forceinline__ uint32_t opaque(uint32_t value) {
   return value;
 }
 
-template <class T>
-__device__ __forceinline__ const T* opaque(const T* pointer) {
-  asm volatile("" : "+l"(pointer));
-  return pointer;
-}
-
 }  // namespace ltx::ptx
