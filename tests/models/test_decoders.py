@@ -189,6 +189,19 @@ def test_nor_does_one_with_no_mask_unless_its_positions_pack_sequences(k, config
     assert_matches(ours(prompt, **packed).logits, stock(prompt, **packed).logits)
 
 
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_users_cuda_graph_of_a_prompt_follows_its_mask(k):
+    stock, prompt = Llama().build("cuda"), prompt_of("cuda")
+    ours, mask, graph = patched_copy(k, stock), torch.ones_like(prompt), torch.cuda.CUDAGraph()
+    ours(prompt, attention_mask=mask, use_cache=False)
+    with torch.cuda.graph(graph):
+        logits = ours(prompt, attention_mask=mask, use_cache=False).logits
+    mask.copy_(left_padding(prompt))
+    graph.replay()
+    assert_matches(logits[mask.bool()], stock(prompt, attention_mask=mask).logits[mask.bool()])
+
+
 @each_subject
 @torch.no_grad()
 def test_hidden_states_of_a_padded_prompt_as_a_text_encoder_gives_them(k, subject):

@@ -32,7 +32,7 @@ def _parts(query: Tensor, key: Tensor) -> int:
 
 def _bias(mask: Tensor, query: Tensor, key: Tensor, parts: int) -> Tensor:
     batch, queries, heads, _ = query.shape
-    bias = mask if mask.dtype != torch.bool else mask.to(query.dtype).log()
+    bias = mask if mask.dtype != torch.bool else torch.where(mask, 0.0, -torch.inf).to(query.dtype)
     rows = bias[:, None].expand(batch, parts, heads, 1, key.shape[1]).contiguous()
     return rows.flatten(0, 1).expand(-1, -1, queries // parts, -1)
 

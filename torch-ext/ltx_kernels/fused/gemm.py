@@ -16,7 +16,14 @@ from ..ops import gemm, weights
 from ..ops.activations import NO_ACTIVATION
 from ..ops.quantized import E4M3, FP8, Format
 from ..patching import linears
-from ..patching.guards import are_alike, autocast_dtype, is_plain_tensor, is_recast, needs_gradients
+from ..patching.guards import (
+    are_alike,
+    autocast_dtype,
+    is_any_autocast,
+    is_plain_tensor,
+    is_recast,
+    needs_gradients,
+)
 from ..patching.linears import Linear
 from ..patching.pending import Activation, like, value
 from ..patching.trust import is_trusted
@@ -87,19 +94,20 @@ def operand(
     only_adds: bool = False,
 ) -> tuple[Any, bool]:
     """x as the GEMM over these layers takes it, a `Quantized` or a tensor, and whether that GEMM is ours."""
-    x, m, n, has_adapters = as_gemm_input(x), rows_of(x), 0, False
+    x, (*leading, k) = as_gemm_input(x) if is_any_autocast() else x, x.shape
+    m, n, has_adapters = math.prod(leading), 0, False
     for layer in layers:
         n += layer.weight.shape[0]
         has_adapters = has_adapters or layer.adapters is not None
-    if format is not None and format.supports(x.shape[-1]):
+    if format is not None and format.supports(k):
         is_faster = rules.takes_8_bits(format.name, like(x), m, n, len(layers))
         if is_faster and supports(like(x), layers):
             # An MLP's hidden rows are where memory peaks. Adapters read the 16 bits.
-            return quantized(format, x, before_gemm=x.shape[-1] > n and not has_adapters), True
+            return quantized(format, x, before_gemm=k > n and not has_adapters), True
     x = value(x)
     if has_adapters and (torch.is_grad_enabled() or not rules.takes_our_lora(x)):
         return x, False
-    is_short = x.shape[-1] <= rules.MAX_SHORT_K or (m <= rules.MAX_SHORT_M and not only_adds)
+    is_short = k <= rules.MAX_SHORT_K or (m <= rules.MAX_SHORT_M and not only_adds)
     saves_launches = len(layers) > 1 or (has_epilogue and is_short)
     return x, rules.takes_our_gemm(x, m, n, saves_launches, only_adds) and supports(x, layers)
 

@@ -131,7 +131,7 @@ def has_effects(layer: nn.Module, x: Activation) -> bool:
 def joint_linear(owner: nn.Module, layers: Sequence[nn.Module], x: Activation) -> Sequence[Tensor]:
     """Q, K and V, or K and V, of one input. The two are a context's, which is short and keeps its 16 bits."""
     found: Any = [read(layer, x) for layer in layers]
-    if any(each is None for each in found):
+    if not all(found):
         x = value(x)
         return [layer(x) for layer in layers]
     is_qkv = len(layers) == 3

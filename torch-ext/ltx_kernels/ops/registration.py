@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from .._ops import add_op_namespace_prefix, ops
 from ..dispatch import arch, paths
@@ -111,7 +112,7 @@ def _register(
         if is_transformed():
             return from_reference(*args)
         try:
-            if torch.compiler.is_compiling():
+            if is_compiling():
                 return overload(*args)
             if torch.is_grad_enabled():
                 return with_gradients(*args) if differentiable else overload(*args)

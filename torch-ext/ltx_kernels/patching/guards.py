@@ -22,6 +22,8 @@ from .trust import has_trusted_class, is_trusted, look_again, trust
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
+is_any_autocast = torch._C._is_any_autocast_enabled  # the quickest way to learn that none is on
+
 # Children with no patch of their own, whose work a parent's patch may do.
 _TORCH_CHILDREN = (
     *(nn.Linear, nn.Embedding, nn.Dropout, nn.SiLU, nn.GELU, nn.Identity),
@@ -87,7 +89,7 @@ def are_beside(x: Tensor, *others: Tensor | None) -> bool:
 
 
 def is_autocast(x: Tensor) -> bool:
-    return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+    return is_any_autocast() and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -97,7 +99,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 def is_recast(x: Tensor) -> bool:
     """Whether autocast would give a GEMM or attention another dtype than x's."""
-    return is_autocast(x) and autocast_dtype(x) != x.dtype
+    return is_any_autocast() and autocast_dtype(x) not in (None, x.dtype)
 
 
 def is_stock_sdpa() -> bool:
@@ -106,7 +108,11 @@ def is_stock_sdpa() -> bool:
 
 
 def needs_gradients(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+    if torch.is_grad_enabled():
+        for each in tensors:
+            if each is not None and each.requires_grad:
+                return True
+    return False
 
 
 def has_hooks(module: nn.Module, but_its_forward_hooks: bool = False) -> bool:

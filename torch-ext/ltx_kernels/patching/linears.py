@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -56,20 +57,18 @@ class Linear(NamedTuple):
 
     def split(self, widths: list[int]) -> list[Linear]:
         """The layers that give each of these runs of outputs."""
-        biases, scales = [
-            [None] * len(widths) if each is None else each.split(widths) for each in (self.bias, self.scales)
+        rows, biases, scales = [
+            [None] * len(widths) if each is None else each.split_with_sizes(widths)
+            for each in (self.weight, self.bias, self.scales)
         ]
-        ups = [each.up.split(widths) for each in self.adapters or ()]
-        return [
-            self._replace(
-                weight=rows,
-                bias=biases[index],
-                adapters=self.adapters
-                and [each._replace(up=up[index]) for each, up in zip(self.adapters, ups)],
-                scales=scales[index],
-            )
-            for index, rows in enumerate(self.weight.split(widths))
+        ups = [each.up.split_with_sizes(widths) for each in self.adapters or ()]
+        adapters = [
+            self.adapters and [each._replace(up=up[index]) for each, up in zip(self.adapters, ups)]
+            for index in range(len(widths))
         ]
+        return list(
+            map(Linear, rows, biases, repeat(self.base), repeat(self.compute_dtype), adapters, scales)
+        )
 
 
 class Unreadable(Exception):

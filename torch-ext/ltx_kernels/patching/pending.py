@@ -24,7 +24,7 @@ Activation = Union[Tensor, Pending]
 
 
 def value(x: Any) -> Any:
-    return x.value() if isinstance(x, Pending) else x
+    return x if type(x) is Tensor or not isinstance(x, Pending) else x.value()  # the first test is for speed
 
 
 def release(x: Activation) -> None:
@@ -33,4 +33,4 @@ def release(x: Activation) -> None:
 
 
 def like(x: Activation) -> Tensor:
-    return x.like if isinstance(x, Pending) else x
+    return x if type(x) is Tensor or not isinstance(x, Pending) else x.like

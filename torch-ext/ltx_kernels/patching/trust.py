@@ -16,7 +16,6 @@ from torch.nn.modules import module as torch_module
 from .stock_code import StockCode
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_own_hooks = itemgetter(*_HOOKS)
 _global_hooks = itemgetter(*(f"_global{name}" for name in _HOOKS))
 
 
@@ -63,4 +62,10 @@ def is_trusted(module: nn.Module) -> bool:
     if is_dynamo_compiling():
         return False
     overrides, own = _trusted.overrides.get(type(module)), module.__dict__
-    return overrides is not None and own.keys().isdisjoint(overrides) and not any(_own_hooks(own))
+    return overrides is not None and not (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or not own.keys().isdisjoint(overrides)
+    )

@@ -28,7 +28,7 @@ def _is_a_prompt(self: Any, source: Any, cache: Any) -> bool:
     """Whether the queries are all the keys, and the mask is the usual one."""
     masks = sys.modules[MASKS_SOURCE]
     return (
-        not torch.compiler.is_compiling()
+        not (torch.compiler.is_compiling() or masks.is_tracing())  # a trace or graph must serve any padding
         and not any(each.training and getattr(each, "gradient_checkpointing", False) for each in self.layers)
         and (cache is None or (type(cache) is source.DynamicCache and cache.get_seq_length() == 0))
         and not has_hooks(self.rotary_emb)  # the families differ in how they call it
