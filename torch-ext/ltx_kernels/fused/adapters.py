@@ -68,10 +68,8 @@ class _AdaptedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layers: Sequence[Linear], is_ours: bool, recipe: Any, x: Tensor, *rest: Any) -> Any:
         given, *matrices = rest
-        bases, biases = (
-            [each.weight for each in layers],
-            [each.bias for each in layers if each.bias is not None],
-        )
+        bases = [each.weight for each in layers]
+        biases = [each.bias for each in layers if each.bias is not None]
         if is_ours and len(biases) in (0, len(bases)):
             down, up, *outputs = gemm.lora_linear(x, given, bases, biases, *_packing(layers))
             thin = outputs.pop() if given is None else given

@@ -61,20 +61,10 @@ class _Attention(torch.autograd.Function):
         no_seed = lse.new_empty((), dtype=torch.int64)
         grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
             *[each.transpose(1, 2) for each in (grad, query, key, values, out)],
-            *(
-                lse.unsqueeze(3),
-                no_seed,
-                no_seed,
-                bias,
-                None,
-                None,
-                query.shape[1],
-                key.shape[1],
-                0.0,
-                ctx.causal,
-            ),
+            *(lse.unsqueeze(3), no_seed, no_seed, bias, None, None, query.shape[1], key.shape[1], 0.0,
+              ctx.causal),
             scale=ctx.scale,
-        )
+        )  # fmt: skip
         of_query, *others = [each.transpose(1, 2) for each in grads]
         if parts > 1:
             of_query, others = (
