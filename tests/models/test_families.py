@@ -170,8 +170,9 @@ def test_autocast(k, subject):
 @torch.no_grad()
 def test_fp64_runs_none_of_our_ops(k, subject):
     in_fp32 = {"layernorm"} if subject in (WAN_I2V, VACE) else set()  # these narrow their norms' inputs
-    ops = set(ops_of_a_match(k, subject, lambda model: model.double()))
-    assert ops - {"rope_tables", "timestep_embedding"} == in_fp32  # those are fp32 in any model
+    if subject in (DIT, LTX2, SD15, SDXL, WAN_I2V, VACE):  # the others widen their timesteps too
+        in_fp32 |= {"timestep_embedding", "rope_tables"} if subject is LTX2 else {"timestep_embedding"}
+    assert set(ops_of_a_match(k, subject, lambda model: model.double())) == in_fp32
 
 
 @each_family

@@ -63,7 +63,7 @@ def test_several_adapters_on_some_layers(k, subject, dropout):
     with OurOps() as ops:
         result = seeded_gradients(subject, patched_copy(k, stock), "cpu")
     torch.testing.assert_close(result, seeded_gradients(subject, stock, "cpu"), rtol=1e-3, atol=1e-3)
-    assert ops.counts["lora_linear"] >= 8
+    assert ops.counts["lora_linear"] == (10 if isinstance(subject, Ltx) else 8)
 
 
 @each_subject
@@ -80,7 +80,9 @@ def test_sixteen_bits_are_as_close_to_fp32_as_stock(k, where, subject, autocast,
     ]
     for each in zip(*results, strict=True):
         assert_model_accurate(*each)
-    assert (ops.counts["lora_linear"] >= 8, ops.counts["norm_rope_qk"]) == (True, 2)
+    of_ltx = 14 if where == "cuda" else 12  # the text is too short for the CPU's GEMM
+    assert ops.counts["lora_linear"] == (of_ltx if isinstance(subject, Ltx) else 8)
+    assert ops.counts["norm_rope_qk"] == 2
 
 
 @each_subject

@@ -42,8 +42,8 @@ def test_prefill_runs_on_fused_ops_and_matches_stock(k, device, subject):
     if device == "cpu":
         assert [ops[name] for name in ("rmsnorm", "linear", "linear_glu", rope)] == [5, 4, 2, 2]
     else:
-        assert (ops["rmsnorm"] + ops["add_rmsnorm"], ops["swiglu"], ops[rope]) == (5, 2, 2)
-        assert ops["add_rmsnorm"] >= 2
+        norms = [1, 4] if subject.config.get("mlp_bias") else [3, 2]  # with no bias, cuBLAS adds the MLP's
+        assert [ops[name] for name in ("rmsnorm", "add_rmsnorm", "swiglu", rope)] == [*norms, 2, 2]
 
 
 @each_subject

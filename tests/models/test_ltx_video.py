@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from diffusers import (
@@ -135,3 +137,20 @@ def test_a_hook_gets_the_stock_tables(k, device):
         )
         LTX.run(model, device)
     torch.testing.assert_close(*seen, rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_the_stock_tables_are_freed_where_the_stock_code_makes_them(k, monkeypatch):
+    def noting(tables):
+        made.extend(weakref.ref(each.untyped_storage()) for each in tables)
+        return without_repeats(tables)
+
+    family, model, made, are_alive = k.models.diffusers.ltx_video, patched_copy(k, LTX.build("cpu")), [], []
+    without_repeats = family.without_repeats
+    monkeypatch.setattr(family, "without_repeats", noting)
+    monkeypatch.setattr(family, "tables_of_grid", lambda *_: None)
+    model.transformer_blocks[1].attn1.register_forward_pre_hook(
+        lambda *_: are_alive.extend(each() is not None for each in made)
+    )
+    LTX.run(model, "cpu")
+    assert are_alive == [False, False]
