@@ -94,7 +94,9 @@ def operand(
     only_adds: bool = False,
 ) -> tuple[Any, bool]:
     """x as the GEMM over these layers takes it, a `Quantized` or a tensor, and whether that GEMM is ours."""
-    x, (*leading, k) = as_gemm_input(x) if is_any_autocast() else x, x.shape
+    if is_any_autocast():
+        x = as_gemm_input(x)
+    *leading, k = x.shape
     m, n, has_adapters = math.prod(leading), 0, False
     for layer in layers:
         n += layer.weight.shape[0]

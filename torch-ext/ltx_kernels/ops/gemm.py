@@ -176,7 +176,8 @@ def _like_lora_linear(
 ) -> list[Tensor]:
     packing: Any = (*adapters, [len(each) for each in weights], x.dtype)
     down, up = like_packed(*packing)
-    return [down, up, *[_like_output(x, each) for each in [*weights, down][: len(weights) + (given is None)]]]
+    projections = [*weights, down] if given is None else weights
+    return [down, up, *[_like_output(x, each) for each in projections]]
 
 
 @inference_op(_like_lora_linear)

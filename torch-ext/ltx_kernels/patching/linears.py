@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -57,18 +56,20 @@ class Linear(NamedTuple):
 
     def split(self, widths: list[int]) -> list[Linear]:
         """The layers that give each of these runs of outputs."""
-        rows, biases, scales = [
+        rows = self.weight.split_with_sizes(widths)
+        biases, scales = [
             [None] * len(widths) if each is None else each.split_with_sizes(widths)
-            for each in (self.weight, self.bias, self.scales)
+            for each in (self.bias, self.scales)
         ]
         ups = [each.up.split_with_sizes(widths) for each in self.adapters or ()]
         adapters = [
             self.adapters and [each._replace(up=up[index]) for each, up in zip(self.adapters, ups)]
             for index in range(len(widths))
         ]
-        return list(
-            map(Linear, rows, biases, repeat(self.base), repeat(self.compute_dtype), adapters, scales)
-        )
+        return [
+            Linear(weight, bias, self.base, self.compute_dtype, own, row_scales)
+            for weight, bias, own, row_scales in zip(rows, biases, adapters, scales)
+        ]
 
 
 class Unreadable(Exception):
