@@ -10,6 +10,13 @@ __device__ __forceinline__ float2 rotate(float2 pair, float2 cos, float2 sin) {
   return {fmaf(pair.x, cos.x, -pair.y * sin.x), fmaf(pair.y, cos.y, pair.x * sin.y)};
 }
 
+// With each product rounded to T.
+template <class T>
+__device__ __forceinline__ float2 rotate_rounding(float2 pair, float2 cos, float2 sin) {
+  const auto times = [](float a, float b) { return rounded<T>(a * b); };
+  return {times(pair.x, cos.x) - times(pair.y, sin.x), times(pair.y, cos.y) + times(pair.x, sin.y)};
+}
+
 // (cos, sin) of an angle of any size, to the precision that an output of type T needs.
 template <class T>
 __device__ __forceinline__ float2 cos_sin(float angle) {
@@ -37,12 +44,12 @@ __device__ __forceinline__ void rotate_adjacent(Floats<N>& x, const Floats<N>& c
 }
 
 // Lane i of a vector from the first half of a head turns with lane i of its twin in the second.
-template <int N>
+template <auto kRotate = rotate, int N>
 __device__ __forceinline__ void rotate_halves(Floats<N> (&x)[2], const Floats<N> (&cos)[2],
                                               const Floats<N> (&sin)[2]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    const float2 turned = rotate({x[0][i], x[1][i]}, {cos[0][i], cos[1][i]}, {sin[0][i], sin[1][i]});
+    const float2 turned = kRotate({x[0][i], x[1][i]}, {cos[0][i], cos[1][i]}, {sin[0][i], sin[1][i]});
     x[0][i] = turned.x;
     x[1][i] = turned.y;
   }

@@ -23,8 +23,10 @@ struct alignas(1024) SwizzledTile {
     return ptx::shared_address(&chunks[chunk / 8][row][chunk % 8 ^ row % 8]);
   }
 
-  // From a descriptor's start to columns 16 * step on.
-  static constexpr int step_bytes(int step) { return step / 4 * kSlabBytes + step % 4 * 32; }
+  // From a descriptor's start to columns 16 * step on, or to those rows of an operand that is transposed.
+  static constexpr int step_bytes(int step, bool transposed = false) {
+    return transposed ? 16 * step * ptx::kSwizzleBytes : step / 4 * kSlabBytes + step % 4 * 32;
+  }
 
   __device__ __forceinline__ void load(const CUtensorMap& map, int token, int head, int sample,
                                        uint32_t barrier) {

@@ -102,6 +102,11 @@ __device__ __forceinline__ float2 unpack_pair(uint32_t word) {
   }
 }
 
+template <class T>
+__device__ __forceinline__ float rounded(float value) {
+  return static_cast<float>(static_cast<T>(value));
+}
+
 // N values of T that move in accesses of up to 16 bytes.
 template <class T, int N>
 struct alignas(N * sizeof(T) < kVectorBytes ? N * sizeof(T) : kVectorBytes) Packed {

@@ -1,8 +1,7 @@
 // An adapter's up-projection as further K tiles of a GEMM whose operands come by TMA.
 #pragma once
 
-#include "gemm/tiles.h"
-#include "host/tensor_map.cuh"
+#include "gemm/tensor_maps.cuh"
 
 namespace ltx::gemm {
 
@@ -15,7 +14,8 @@ struct LoraTiles {
   int x_columns[kMaxProjections] = {}, weight_columns[kMaxProjections] = {},
       weight_rows[kMaxProjections] = {};
 
-  Status describe(const Params& p, int tile_m) {
+  template <class P>
+  Status describe(const P& p, int tile_m) {
     if (!p.lora) return {};
     bool units_mix = p.glu;
     for (int i = 0; i + 1 < p.count; ++i) units_mix |= ceil_div(p.projections[i].n, kTileN) % kUnitTiles != 0;
@@ -27,9 +27,10 @@ struct LoraTiles {
       weight_columns[i] = x_columns[i] - i * rank;
       weight_rows[i] = rows;
     }
-    const Status status = make_tensor_map(&x, {p.lora.x, {width, p.m, 1, 1}, {width, 0, 0}}, tile_m);
-    return status.ok() ? make_tensor_map(&weight, {p.lora.weight, {rank, rows, 1, 1}, {rank, 0, 0}}, kHalfN)
-                       : status;
+    const Status status = make_matrix_map(&x, {p.lora.x, width}, p.m, width, tile_m);
+    if (!status.ok()) return status;
+    return kIsDgrad<P> ? make_matrix_map(&weight, {p.lora.weight, rows}, rank, rows, kTileK)
+                       : make_matrix_map(&weight, {p.lora.weight, rank}, rows, rank, kHalfN);
   }
 };
 

@@ -88,17 +88,9 @@ CostedPlan plan_split(const Params& p, const DeviceFacts& device) {
   return best;
 }
 
+// `best` unless a tile of the persistent kernel costs less.
 template <class P>
-Plan plan_tiles(const P& p, const DeviceFacts& device) {
-  if (!fits_tensor_cores(p, device)) return {Kernel::kSimt, false, SimtTiles::kTileM, 0};
-  if (!kIsScaled<P> && !p.lora && device.arch == 100 && has_aligned_outputs(p))
-    return plan_tcgen05(p, device);
-  if (device.arch != 90 || !has_aligned_outputs(p)) return plan_mma(p, device);
-
-  constexpr int kMaxSplitM = 1024;  // but for an adapter's down-projection, which is one tile wide
-  const bool may_split = !kIsScaled<P> && !p.lora.rounds_first && (p.m <= kMaxSplitM || n_tiles(p) == 1);
-  CostedPlan best = may_split ? plan_split(p, device) : CostedPlan{};
-  if (may_split && p.m <= kMaxDecodeM) return best.plan;
+Plan plan_wgmma(const P& p, const DeviceFacts& device, CostedPlan best = {}) {
   for_each_wgmma_tiles<P>([&](auto tiles) {
     using Tiles = decltype(tiles);
     const int64_t units =
@@ -112,6 +104,20 @@ Plan plan_tiles(const P& p, const DeviceFacts& device) {
                  Tiles::kStages, Tiles::kCooperative};
   });
   return best.plan;
+}
+
+template <class P>
+Plan plan_tiles(const P& p, const DeviceFacts& device) {
+  if (!fits_tensor_cores(p, device)) return {Kernel::kSimt, false, SimtTiles::kTileM, 0};
+  if (!kIsScaled<P> && !p.lora && device.arch == 100 && has_aligned_outputs(p))
+    return plan_tcgen05(p, device);
+  if (device.arch != 90 || !has_aligned_outputs(p)) return plan_mma(p, device);
+
+  constexpr int kMaxSplitM = 1024;  // but for an adapter's down-projection, which is one tile wide
+  const bool may_split = !kIsScaled<P> && !p.lora.rounds_first && (p.m <= kMaxSplitM || n_tiles(p) == 1);
+  const CostedPlan best = may_split ? plan_split(p, device) : CostedPlan{};
+  if (may_split && p.m <= kMaxDecodeM) return best.plan;
+  return plan_wgmma(p, device, best);
 }
 
 }  // namespace
@@ -134,6 +140,27 @@ Plan make_plan(const Fp8Params& p, const DeviceFacts& device) {
 
 Plan make_plan(const Int8Params& p, const DeviceFacts& device) {
   return plan_tiles(p, device);
+}
+
+void DgradParams::add(const Layer& layer) {
+  layers[layer_count++] = layer;
+  k += round_up(layer.n, kTileK);
+}
+
+Plan make_plan(const DgradParams& p, const DeviceFacts& device) {
+  return device.arch == 90 ? plan_wgmma(p, device) : Plan{};
+}
+
+Plan make_plan(const ThinParams& p, const DeviceFacts& device) {
+  constexpr int kMinKTiles = 4;  // of a split
+  if (device.arch != 90) return {};
+  int k = 0;
+  for (int i = 0; i < p.count; ++i) k = std::max(k, p.gemms[i].k);
+  const int blocks = device.multiprocessors * 5 / 4;  // enough to fill the bus; more only lengthen the sum
+  const int splits =
+      std::clamp(std::min(blocks / ThinTiles::units(p), k / kTileK / kMinKTiles), 1, kMaxSplits);
+  return {Kernel::kSplitK, false, ThinTiles::kRows, ThinTiles::kSharedBytes, ThinTiles::kStages,
+          false,           splits};
 }
 
 }  // namespace ltx::gemm

@@ -1,8 +1,7 @@
 // GEMM on Hopper for an M with too few tiles to fill the card. It computes W x^T, so one tile holds up to 256
 // tokens, and the weights are read once. Adapters are further K tiles.
 //
-// The blocks of a cluster split K, and then share out the tile's rows: each sends its accumulators to the
-// rows' owner, which adds them in a fixed order. There is no workspace, and no atomic.
+// The blocks of a cluster split K, and then share out the tile's rows: see split_sum.cuh.
 #pragma once
 
 #include "device/pipeline.cuh"
@@ -10,10 +9,10 @@
 #include "device/swizzled_shared.cuh"
 #include "device/swizzled_tile.cuh"
 #include "gemm/lora.cuh"
+#include "gemm/split_sum.cuh"
 #include "gemm/staged_epilogue.cuh"
 #include "gemm/tensor_maps.cuh"
 #include "ptx/cluster.cuh"
-#include "ptx/dsmem.cuh"
 #include "ptx/pdl.cuh"
 
 namespace ltx::gemm {
@@ -22,7 +21,7 @@ template <class T, class Tiles>
 struct SplitLinear {
   static constexpr int kTileM = Tiles::kTileM, kStages = Tiles::kStages;
   static constexpr int kFragments = kTileM / 8;  // of eight rows, in which a thread has four accumulators
-  static constexpr int kConsumers = kConsumerWarps * kWarpSize, kThreads = kConsumers + kWarpSize;
+  static constexpr int kThreads = kConsumerThreads + kWarpSize;
 
   struct Stage {
     SwizzledTile<kHalfN, kTileK> weights[2];
@@ -31,7 +30,7 @@ struct SplitLinear {
 
   struct Results {
     StagedTile<T, kTileM> staged;
-    float4 inbox[kFragments + kMaxSplits - 1][kConsumers];  // [own fragment][split]
+    SplitInbox<kFragments> inbox;
   };
 
   struct Shared {
@@ -104,16 +103,16 @@ struct SplitLinear {
 #pragma unroll
       for (int fragment = 0; fragment < kFragments; ++fragment) stage(fragment, acc + 4 * fragment);
     } else {
-      const int used = min(kFragments, ceil_div(p.m - tile.m_start, 8)), share = ceil_div(used, splits);
-      fragments = min(max(used - static_cast<int>(split) * share, 0), share);
-      own.m_start += 8 * share * split;
-      exchange(acc, used, share, fragments);
+      const FragmentShare share{split, splits, min(kFragments, ceil_div(p.m - tile.m_start, 8))};
+      fragments = share.count;
+      own.m_start += 8 * share.first;
+      shared.results.inbox.exchange(acc, share, ptx::shared_address(&shared.inbox_full));
 #pragma unroll 2
       for (int fragment = 0; fragment < fragments; ++fragment)
-        stage(fragment, sum_of_splits(fragment).values);
+        stage(fragment, shared.results.inbox.total(fragment, splits).values);
     }
-    ptx::named_barrier_sync(1, kConsumers);
-    shared.results.staged.template finish<kConsumers>(p, own, true, 8 * fragments);
+    ptx::named_barrier_sync(1, kConsumerThreads);
+    shared.results.staged.template finish<kConsumerThreads>(p, own, true, 8 * fragments);
   }
 
  private:
@@ -136,34 +135,6 @@ struct SplitLinear {
     }
     ptx::wgmma_wait<0>();
     ptx::fence_operand(acc);
-  }
-
-  // Each block owns `share` fragments in turn, of those that are `used`. This one has `own`.
-  __device__ __forceinline__ void exchange(const float (&acc)[kTileM / 2], int used, int share,
-                                           int own) const {
-    const uint32_t full = ptx::shared_address(&shared.inbox_full);
-    if (threadIdx.x == 0) ptx::mbarrier_arrive_expect_tx(full, own * splits * sizeof(Results::inbox[0]));
-    int owner = 0, nth = 0;
-#pragma unroll
-    for (int fragment = 0; fragment < kFragments; ++fragment) {
-      if (fragment >= used) break;
-      const float* sums = acc + 4 * fragment;
-      const uint32_t place = ptx::shared_address(&shared.results.inbox[nth * splits + split][threadIdx.x]);
-      ptx::st_async(ptx::mapa(place, owner), float4{sums[0], sums[1], sums[2], sums[3]},
-                    ptx::mapa(full, owner));
-      if (++nth == share) nth = 0, ++owner;
-    }
-    ptx::mbarrier_wait_cluster(full, 0);
-  }
-
-  __device__ __forceinline__ Floats<4> sum_of_splits(int fragment) const {
-    Floats<4> total{};
-#pragma unroll
-    for (int each = 0; each < kMaxSplits; ++each) {
-      if (each < splits)
-        total = total + load<float, 4>(&shared.results.inbox[fragment * splits + each][threadIdx.x]).floats();
-    }
-    return total;
   }
 };
 
@@ -190,7 +161,7 @@ __global__ __launch_bounds__(SplitLinear<T, Tiles>::kThreads,
   ptx::pdl_wait();
 
   if (warp < kConsumerWarps) return block.consume(warp);
-  if (threadIdx.x == Block::kConsumers) block.produce();
+  if (threadIdx.x == kConsumerThreads) block.produce();
   ptx::cluster_sync();
 }
 

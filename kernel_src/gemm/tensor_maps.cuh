@@ -10,6 +10,17 @@ struct TensorMaps {
   CUtensorMap x, weights[kMaxProjections], outputs[kMaxProjections], gate, residual;
 };
 
+struct DgradMaps : TensorMaps {
+  CUtensorMap grads[kMaxProjections];  // in x's place
+};
+
+template <class P>
+using MapsFor = std::conditional_t<kIsDgrad<P>, DgradMaps, TensorMaps>;
+
+inline Status make_matrix_map(CUtensorMap* map, const Matrix& matrix, int rows, int columns, Box box) {
+  return make_tensor_map(map, {matrix.data, {columns, rows, 1, 1}, {matrix.stride, 0, 0}}, box);
+}
+
 // Only such a gate comes by TMA.
 constexpr bool has_per_row_gate(const Params& p) {
   return p.gate && p.rows_per_gate == 1;
@@ -24,8 +35,7 @@ template <class P>
 Status make_maps(TensorMaps* maps, const P& p, Boxes boxes) {
   Status status;
   const auto map = [&](CUtensorMap* to, const Matrix& from, int rows, int columns, Box box) {
-    if (status.ok() && box.rows > 0)
-      status = make_tensor_map(to, {from.data, {columns, rows, 1, 1}, {from.stride, 0, 0}}, box);
+    if (status.ok() && box.rows > 0) status = make_matrix_map(to, from, rows, columns, box);
   };
   map(&maps->x, p.x, p.m, p.k, boxes.x);
   for (int i = 0; i < p.count; ++i) {
@@ -36,6 +46,17 @@ Status make_maps(TensorMaps* maps, const P& p, Boxes boxes) {
   }
   if (has_per_row_gate(p)) map(&maps->gate, p.gate, p.m, p.projections[0].n, boxes.outputs);
   if (p.residual) map(&maps->residual, p.residual, p.m, p.projections[0].n, boxes.outputs);
+  return status;
+}
+
+inline Status make_maps(DgradMaps* maps, const DgradParams& p, Boxes boxes) {
+  const int width = p.projections[0].n;
+  Status status = make_matrix_map(maps->outputs, {p.projections[0].out, width}, p.m, width, boxes.outputs);
+  for (int i = 0; i < p.layer_count && status.ok(); ++i) {
+    const auto& [grad, weight, n] = p.layers[i];
+    status = make_matrix_map(&maps->grads[i], grad, p.m, n, boxes.x);
+    if (status.ok()) status = make_matrix_map(&maps->weights[i], weight, n, width, kTileK);
+  }
   return status;
 }
 

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "gemm/api.h"
+#include "gemm/backward.h"
 #include "host/integer.h"
 
 namespace ltx::gemm {
@@ -25,6 +25,8 @@ template <class P>
 constexpr bool kIsScaled = std::is_base_of_v<ScaledParams, P>;
 template <class P>
 constexpr bool kIsInt8 = std::is_same_v<P, Int8Params>;
+template <class P>
+constexpr bool kIsDgrad = std::is_same_v<P, DgradParams>;
 
 constexpr bool has_fp8_output(const Params&) {
   return false;
@@ -102,6 +104,27 @@ template <class Body>
 constexpr void for_each_split_tiles(Body body) {
   body(SplitTiles<32>{}), body(SplitTiles<64>{}), body(SplitTiles<128>{}), body(SplitTiles<256>{});
 }
+
+// For Hopper's thin GEMMs. An SM holds two blocks, so that a launch is one wave whatever its clusters.
+struct ThinTiles {
+  static constexpr int kRows = 128, kColumns = 64, kStages = 4, kBlocks = 2;
+  static constexpr int kBarrierBytes = 128;
+  static constexpr int kSharedBytes = 2 * kTileK * (kRows + kColumns) * kStages + kBarrierBytes;
+
+  // Those before the GEMM's first, in its first vector.
+  static constexpr int skipped_columns(const ThinGemm& gemm) {
+    return gemm.first_column % (kVectorBytes / 2);
+  }
+  static constexpr int column_tiles(const ThinGemm& gemm) {
+    return ceil_div(skipped_columns(gemm) + gemm.columns, kColumns);
+  }
+  static constexpr int units(const ThinGemm& gemm) { return ceil_div(gemm.rows, kRows) * column_tiles(gemm); }
+  static constexpr int units(const ThinParams& p) {
+    int total = 0;
+    for (int i = 0; i < p.count; ++i) total += units(p.gemms[i]);
+    return total;
+  }
+};
 
 // On sm_100, a pair of blocks takes two tiles that are neighbours along N.
 struct Tcgen05Tiles {

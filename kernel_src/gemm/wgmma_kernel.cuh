@@ -7,6 +7,8 @@
 //
 // Adapters are further K tiles in the same pipeline. They are 16-bit ones in an 8-bit GEMM too, whose
 // accumulators are therefore scaled in between. In training they are rounded there.
+//
+// For an input's gradient, K runs down the weights' rows, through one layer after another.
 #pragma once
 
 #include "device/pipeline.cuh"
@@ -20,11 +22,12 @@
 
 namespace ltx::gemm {
 
-// P is Params, Fp8Params or Int8Params.
+// P is Params, Fp8Params, Int8Params or DgradParams.
 template <class T, class Tiles, class P>
 struct WgmmaLinear {
   using Params = P;
-  static constexpr bool kScaled = kIsScaled<P>, kFp8 = kScaled && !kIsInt8<P>;
+  using Maps = MapsFor<P>;
+  static constexpr bool kScaled = kIsScaled<P>, kFp8 = kScaled && !kIsInt8<P>, kDgrad = kIsDgrad<P>;
   using Operand = std::conditional_t<kFp8, E4M3, std::conditional_t<kScaled, int8_t, T>>;
   static constexpr int kSharedBytes = wgmma_shared_bytes<Tiles, kScaled>();
   static constexpr int kTileM = Tiles::kTileM;
@@ -57,7 +60,7 @@ struct WgmmaLinear {
                 kSharedBytes);
 
   const Params& p;
-  const TensorMaps& maps;
+  const Maps& maps;
   const LoraTiles& lora;
   const TileScheduler& scheduler;
   Shared& shared;
@@ -95,7 +98,21 @@ struct WgmmaLinear {
   struct Source {
     const CUtensorMap& map;
     int column, row;
+    bool is_transposed = false;  // in memory
+
+    __device__ __forceinline__ int4 box(int k_tile) const {
+      const int k = column + k_tile * kTileK;
+      return is_transposed ? int4{row, k, 0, 0} : int4{k, row, 0, 0};
+    }
   };
+
+  __device__ __forceinline__ const CUtensorMap& first_x() const {
+    if constexpr (kDgrad) {
+      return maps.grads[0];
+    } else {
+      return maps.x;
+    }
+  }
 
   // One thread.
   __device__ __forceinline__ void produce() const {
@@ -105,12 +122,20 @@ struct WgmmaLinear {
 #pragma unroll
       for (int i = 0; i < kStageTiles; ++i) tiles[i] = tile_at(nth + i);
       const int m_start = tiles[0].m_start;
-      load_k_tiles(state, tiles, k_tiles, {maps.x, 0, m_start},
-                   [&](int projection, int row) { return Source{maps.weights[projection], 0, row}; });
+      if constexpr (kDgrad) {
+#pragma unroll 1
+        for (int i = 0; i < p.layer_count; ++i) {
+          load_k_tiles(state, tiles, ceil_div(p.layers[i].n, kTileK), {maps.grads[i], 0, m_start},
+                       [&](int, int row) { return Source{maps.weights[i], 0, row, true}; });
+        }
+      } else {
+        load_k_tiles(state, tiles, k_tiles, {maps.x, 0, m_start},
+                     [&](int projection, int row) { return Source{maps.weights[projection], 0, row}; });
+      }
       load_k_tiles(state, tiles, lora.k_tiles, {lora.x, lora.x_columns[tiles[0].output], m_start},
                    [&](int projection, int row) {
                      return Source{lora.weight, lora.weight_columns[projection],
-                                   lora.weight_rows[projection] + row};
+                                   lora.weight_rows[projection] + row, kDgrad};
                    });
     }
   }
@@ -133,7 +158,7 @@ struct WgmmaLinear {
       const Stage& stage = shared.stages[state.stage];
       const uint32_t full = shared.pipeline.producer_acquire(state);
       const auto load = [&](const auto& to, Source from, bool is_shared, int turn) {
-        const int4 box{from.column + k_tile * kTileK, from.row, 0, 0};
+        const int4 box = from.box(k_tile);
         if (!is_shared) return ptx::tma_load(to.address(), from.map, box, full);
         if (turn == rank) ptx::tma_load_multicast(to.address(), from.map, box, full, (1 << kCluster) - 1);
       };
@@ -229,7 +254,7 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
     const int others_k_tiles = kPingPong ? k_tiles + lora.k_tiles : 0;
     state.advance(me * others_k_tiles);
     for (uint32_t nth = me; has_tile(nth); nth += 2, state.advance(others_k_tiles)) {
-      const ColumnValues own = load_column_values(tile_at(nth));
+      const ColumnValues own = kDgrad ? ColumnValues{} : load_column_values(tile_at(nth));
       if constexpr (kScaled) input_scales().start_loading(p, tile_at(nth));
       auto&& sums = acc.template start<Operand>(kScaled ? Floats<4>{} : own.bias);
       sums.fence_operand();
@@ -333,9 +358,13 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
     for (int k = 0; k < kTileK / 16; ++k) {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
-        const int offset = stage.x.step_bytes(k);
-        const ptx::WgmmaDescriptor own = weights + (half * sizeof(stage.weights[0][0]) + offset);
-        ptx::wgmma<E>(sums.halves[half], own, x + offset, true);
+        const auto& tile = stage.weights[0][0];
+        const ptx::WgmmaDescriptor own = weights + (half * sizeof(tile) + tile.step_bytes(k, kDgrad));
+        if constexpr (kDgrad) {
+          ptx::wgmma<E, false, true>(sums.halves[half], own, x + stage.x.step_bytes(k), true);
+        } else {
+          ptx::wgmma<E>(sums.halves[half], own, x + stage.x.step_bytes(k), true);
+        }
       }
     }
     ptx::wgmma_commit();
@@ -349,8 +378,18 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
   }
 
   __device__ __forceinline__ void epilogue(const ColumnValues& own) {
-    acc.activate(p.activation, p.glu);
+    if constexpr (!kDgrad) acc.activate(p.activation, p.glu);
     acquire_staging();
+    if constexpr (!kDgrad) gate_and_add(own);
+    if (has_fp8_output(p)) {
+      acc.stage_quantized(shared.staged, shared.output_scales.inverses);
+    } else {
+      acc.stage(shared.staged);
+    }
+    release_staging();
+  }
+
+  __device__ __forceinline__ void gate_and_add(const ColumnValues& own) {
     if (has_per_row_gate(p)) {
       acc.combine_staged(shared.staged, [&](float value, float gate, int column) {
         return value * (gate + own.gates[0][column]);
@@ -362,12 +401,6 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
     }
     if (p.residual)
       acc.combine_staged(shared.staged, [](float value, float residual, int) { return value + residual; });
-    if (has_fp8_output(p)) {
-      acc.stage_quantized(shared.staged, shared.output_scales.inverses);
-    } else {
-      acc.stage(shared.staged);
-    }
-    release_staging();
   }
 
   __device__ __forceinline__ void acquire_staging() {
@@ -384,7 +417,7 @@ class WgmmaLinear<T, Tiles, P>::Consumer : WgmmaLinear {
 template <class Block>
 __global__ __cluster_dims__(kCluster, 1, 1)
     __launch_bounds__(Block::kThreads, 1) void wgmma_linear(const __grid_constant__ typename Block::Params p,
-                                                            const __grid_constant__ TensorMaps maps,
+                                                            const __grid_constant__ typename Block::Maps maps,
                                                             const __grid_constant__ LoraTiles lora,
                                                             const __grid_constant__ TileScheduler scheduler) {
   const Block block{p, maps, lora, scheduler, swizzled_shared<typename Block::Shared>()};
@@ -392,7 +425,8 @@ __global__ __cluster_dims__(kCluster, 1, 1)
       __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);  // tells the compiler that it is uniform
 
   if (threadIdx.x == 0) {
-    for (const CUtensorMap* map : {&maps.x, maps.weights, maps.outputs}) ptx::prefetch_tensor_map(*map);
+    for (const CUtensorMap* map : {&block.first_x(), maps.weights, maps.outputs})
+      ptx::prefetch_tensor_map(*map);
     block.init_barriers();
   }
   __syncthreads();
@@ -416,7 +450,7 @@ __global__ __cluster_dims__(kCluster, 1, 1)
 template <class T, class Tiles, class P>
 Status launch_wgmma(const P& p, const DeviceFacts& device, Stream stream) {
   using Block = WgmmaLinear<T, Tiles, P>;
-  TensorMaps maps;
+  typename Block::Maps maps;
   LoraTiles lora;
   Status status = make_maps(&maps, p, {Tiles::kTileM, kHalfN, Tiles::kTileM});
   if (status.ok()) status = lora.describe(p, Tiles::kTileM);

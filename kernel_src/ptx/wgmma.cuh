@@ -120,15 +120,17 @@ __device__ __forceinline__ void fence_operand(uint32_t (&registers)[N]) {
 #define LTX_A_IN_REGISTERS(I1, I2, I3, I4, I5) "{%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5 ", p"
 
 // d[64 x N] = a[64 x 16] * b[16 x N] + (accumulate ? d : 0). `a` is in shared memory or in four
-// registers. Rows of `b` in memory run along k, or along n if kTransposed. I0... number the inputs.
+// registers. Rows in memory run along k; those of `b` along n if kTransposed, and those of `a` along m if
+// kTransposedA. I0... number the inputs.
 //
 // With E4M3 or int8_t for T, the same bytes are 32 values, and none is transposed. Hopper accumulates e4m3 in
 // fewer bits than fp32 has. INT8's `d` holds signed integers, and its N is a multiple of 16.
 #define LTX_WGMMA(N, I0, I1, I2, I3, I4, I5, I6)                                                   \
-  template <class T, bool kTransposed = false>                                                     \
+  template <class T, bool kTransposed = false, bool kTransposedA = false>                          \
   __device__ __forceinline__ void wgmma(float (&d)[N / 2], WgmmaDescriptor a, WgmmaDescriptor b,   \
                                         bool accumulate) {                                         \
-    LTX_ISSUE_FOR_T(N, I0, LTX_A_IN_MEMORY(I1, I2) ", 1, 1", ", 0, %" #I3, "l"(a.bits()), "l"(b.bits()));        \
+    LTX_ISSUE_FOR_T(N, I0, LTX_A_IN_MEMORY(I1, I2) ", 1, 1", ", %" #I3 ", %" #I4,                  \
+                    "l"(a.bits()), "l"(b.bits()), "n"(int{kTransposedA}));                         \
   }                                                                                                \
   template <class T, bool kTransposed = false>                                                     \
   __device__ __forceinline__ void wgmma(float (&d)[N / 2], const uint32_t* a, WgmmaDescriptor b,   \

@@ -92,6 +92,7 @@ struct ActivationParams {
   Operand x, factor;
   void* out = nullptr;
   Activation activation = Activation::kGelu;
+  bool rounds_first = false;  // SiLU before its factor, as PyTorch's two ops do
 };
 
 Status activate(const ActivationParams& params, Stream stream);
@@ -126,6 +127,7 @@ struct RopeParams {
   Pairing pairing = Pairing::kHalves;
   bool normalized = false;
   float eps = 0.0f;
+  bool rounds_first = false;  // each product before their sum, as transformers does; for halves with no norm
 };
 
 Status rope(const RopeParams& params, Stream stream);

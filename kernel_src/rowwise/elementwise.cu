@@ -17,6 +17,11 @@ struct Gated {
   __device__ __forceinline__ float operator()(float x, float factor) const { return Activation{}(x)*factor; }
 };
 
+template <class T, class Activation>
+struct Rounded {
+  __device__ __forceinline__ float operator()(float x) const { return rounded<T>(Activation{}(x)); }
+};
+
 struct GatedAdd {
   __device__ __forceinline__ float operator()(float x, float residual, float gate, float table) const {
     return fmaf(gate + table, x, residual);
@@ -113,6 +118,7 @@ Status activate_with(const ActivationParams& p, Stream stream) {
 Status activate(const ActivationParams& p, Stream stream) {
   return dispatch_dtype(p.x.dtype, [&](auto element) {
     using T = decltype(element);
+    if (p.rounds_first) return apply<T, Gated<Rounded<T, Silu<T>>>>(p.shape, p.out, stream, p.x, p.factor);
     switch (p.activation) {
       case Activation::kGelu: return activate_with<T, Gelu<T>>(p, stream);
       case Activation::kGeluTanh: return activate_with<T, GeluTanh<T>>(p, stream);

@@ -84,7 +84,13 @@ __global__ __launch_bounds__(kMaxResidentThreads) void resident_rope(
       if (input(h).weight) y[0] = y[0] * weight[h][0].floats(), y[1] = y[1] * weight[h][1].floats();
     }
     if constexpr (Config::kPairing == Pairing::kHalves) {
-      rotate_halves(y, {cos[0].floats(), cos[1].floats()}, {sin[0].floats(), sin[1].floats()});
+      const Floats<N> cosines[2] = {cos[0].floats(), cos[1].floats()};
+      const Floats<N> sines[2] = {sin[0].floats(), sin[1].floats()};
+      if (!Config::kNormalizes && p.rounds_first) {
+        rotate_halves<rotate_rounding<T>>(y, cosines, sines);
+      } else {
+        rotate_halves(y, cosines, sines);
+      }
     }
 #pragma unroll
     for (int v = 0; v < 2; ++v) {
@@ -130,8 +136,9 @@ __global__ __launch_bounds__(kMaxBlockThreads) void scalar_rope(
   for (int64_t pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
     const int64_t a = p.pairing == Pairing::kHalves ? pair : 2 * pair;
     const int64_t b = p.pairing == Pairing::kHalves ? pair + pairs : a + 1;
-    const float2 turned = rotate({value(a), value(b)}, {table(cos_row, a), table(cos_row, b)},
-                                 {table(sin_row, a), table(sin_row, b)});
+    const float2 values{value(a), value(b)};
+    const float2 cos{table(cos_row, a), table(cos_row, b)}, sin{table(sin_row, a), table(sin_row, b)};
+    const float2 turned = p.rounds_first ? rotate_rounding<T>(values, cos, sin) : rotate(values, cos, sin);
     out_row.write(a, Floats<1>{turned.x});
     out_row.write(b, Floats<1>{turned.y});
   }

@@ -69,6 +69,7 @@ def test_the_loss_curve_is_the_stock_one(k, device, subject, has_lora, loss_of, 
     steps = train(patched_copy(k, stock), loss_of, device, STEPS)
     first, counts = backward_counts(lambda: next(steps))
     ours, expected = [first, *steps], list(train(stock, loss_of, device, STEPS))
+    assert counts.pop("lora_linear_backward", 0) == (12 if has_lora and device == "cpu" else 0)
     assert counts == ops
     assert expected[-1] < expected[0] / 2
     assert ours == pytest.approx(expected, rel=1e-4)

@@ -169,9 +169,9 @@ def test_in_training_a_layer_is_rounded_before_it_gains_its_adapter(k, fp8_devic
     downs = [integers(rank, inner, largest=1) for _ in widths]
     ups = [integers(each, rank, largest=1) for each in widths]
     operands = weights, biases, downs, ups, [1 / 64] * layers, [], [1] * layers
-    _, _, *outputs, thin = k.ops.gemm.lora_linear(x, None, *operands)
+    _, _, *outputs, thin = k.ops.lora.lora_linear(x, None, *operands)
     assert torch.equal(thin, linear(x.double(), torch.cat(downs).double()).to(dtype))
-    assert all(map(torch.equal, k.ops.gemm.lora_linear(x, thin, *operands)[2:], outputs))
+    assert all(map(torch.equal, k.ops.lora.lora_linear(x, thin, *operands)[2:], outputs))
     for index, out in enumerate(outputs):
         own = linear(x.double(), weights[index].double(), biases[index].double() if biases else None)
         update = linear(thin.chunk(layers, dim=-1)[index].double(), ups[index].double()) / 64

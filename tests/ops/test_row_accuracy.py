@@ -136,3 +136,23 @@ def test_an_rmsnorm_that_rounds_first_is_the_norm_times_its_weight(k, device, dt
     assert torch.equal(ops.rmsnorm_op(x + residual, weight, 1e-6, True), expected)
     assert torch.equal(ops.add_rmsnorm_op(x, residual, weight, 1e-6, True)[0], expected)
     assert not torch.equal(k.rmsnorm(x + residual, weight), expected)
+
+
+@pytest.mark.parametrize("width", [1536, 771])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_swiglu_that_rounds_first_is_silu_times_up(k, device, dtype, width):
+    gate, up = (random_tensor((9, width), dtype, device) for _ in range(2))
+    expected = k.ops.activations.silu(gate) * up
+    assert torch.equal(k.ops.activations.swiglu_op(gate, up, True), expected)
+    assert not torch.equal(k.swiglu(gate, up), expected)
+
+
+@pytest.mark.parametrize("head_dim", [64, 6])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_rope_that_rounds_first_gives_transformers_bits(k, device, dtype, head_dim):
+    query, key, cos, sin = (random_tensor((2, 9, heads, head_dim), dtype, device) for heads in (4, 2, 1, 1))
+    results = k.ops.rope.rope_qk(query, key, cos, sin, False, True)
+    for result, x in zip(results, (query, key), strict=True):
+        first, second = x.chunk(2, dim=-1)
+        assert torch.equal(result, x * cos + torch.cat([-second, first], dim=-1) * sin)
+    assert not torch.equal(k.rope(query, cos, sin), results[0])

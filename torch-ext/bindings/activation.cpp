@@ -15,7 +15,7 @@ Activation gelu_of(bool tanh) {
 }
 
 Tensor run_activation(const char* op, const char* name, const Tensor& x, const OptionalTensor& up,
-                      Activation activation) {
+                      Activation activation, bool rounds_first = false) {
   const DeviceScope device(name, x);
   const Sizes sizes = sizes_of(x);
   if (up) require_dtype_of(x, "up", *up);
@@ -27,6 +27,7 @@ Tensor run_activation(const char* op, const char* name, const Tensor& x, const O
   p.shape = layout.shape();
   p.out = out.mutable_data_ptr();
   p.activation = activation;
+  p.rounds_first = rounds_first;
   check(op, rowwise::activate(p, device.stream()));
   return out;
 }
@@ -39,8 +40,8 @@ Tensor silu(const Tensor& x) {
   return run_activation("silu", "x", x, {}, Activation::kSilu);
 }
 
-Tensor swiglu(const Tensor& gate, const Tensor& up) {
-  return run_activation("swiglu", "gate", gate, up, Activation::kSilu);
+Tensor swiglu(const Tensor& gate, const Tensor& up, bool rounds_first) {
+  return run_activation("swiglu", "gate", gate, up, Activation::kSilu, rounds_first);
 }
 
 Tensor geglu(const Tensor& x, bool tanh) {
@@ -119,7 +120,7 @@ const Op kOps[] = {
     LTX_CUDA_OP(gelu, "(Tensor x, bool tanh) -> Tensor"),
     LTX_CUDA_OP(geglu, "(Tensor x, bool tanh) -> Tensor"),
     LTX_CUDA_OP(silu, "(Tensor x) -> Tensor"),
-    LTX_CUDA_OP(swiglu, "(Tensor gate, Tensor up) -> Tensor"),
+    LTX_CUDA_OP(swiglu, "(Tensor gate, Tensor up, bool rounds_first=False) -> Tensor"),
     LTX_CUDA_OP(gelu_backward, "(Tensor grad, Tensor x, bool tanh) -> Tensor"),
     LTX_CUDA_OP(geglu_backward, "(Tensor grad, Tensor x, bool tanh) -> Tensor"),
     LTX_CUDA_OP(silu_backward, "(Tensor grad, Tensor x) -> Tensor"),

@@ -79,8 +79,7 @@ void GemmCall::add_lora(const OptionalTensor& x, const OptionalTensor& weight, b
           "must have the rank's columns for each layer, in each of x's rows");
   const auto data_of = [&](const char* name, const Tensor& tensor) {
     require_like_output(name, tensor);
-    const bool fits = tensor.is_contiguous() && is_aligned(tensor.const_data_ptr(), 0);
-    return fits ? tensor.const_data_ptr() : copy_of(name, tensor, sizes_of(tensor));
+    return is_dense(tensor) ? tensor.const_data_ptr() : copy_of(name, tensor, sizes_of(tensor));
   };
   p_.lora = {data_of("lora_x", *x), data_of("lora_weight", *weight), static_cast<int>(weight->size(1)),
              rounds_first};
@@ -147,8 +146,10 @@ gemm::Matrix GemmCall::matrix_of(const char* name, const Tensor& tensor, const S
 }
 
 gemm::Matrix GemmCall::operand_of(const char* name, const Tensor& tensor) {
-  return is_scaled_ ? eight_bit_operand_of(name, tensor, *format_)
-                    : matrix_of(name, tensor, sizes_of(tensor));
+  if (is_scaled_) return eight_bit_operand_of(name, tensor, *format_);
+  if (!is_dense(tensor)) return matrix_of(name, tensor, sizes_of(tensor));
+  require_like_output(name, tensor);
+  return {tensor.const_data_ptr(), p_.k};
 }
 
 // Of the latest projection.
@@ -167,8 +168,7 @@ gemm::Matrix GemmCall::weight_of(const Layer& layer) {
 gemm::Matrix GemmCall::eight_bit_operand_of(const char* name, const Tensor& tensor, EightBit format) const {
   device_.require_here(name, tensor);
   require(tensor.scalar_type() == scalar_type_of(format), name, "must have the op's 8-bit format");
-  require(tensor.is_contiguous() && is_aligned(tensor.const_data_ptr(), 0), name,
-          "must be contiguous and aligned to 16 bytes");
+  require(is_dense(tensor), name, "must be contiguous and aligned to 16 bytes");
   return {tensor.const_data_ptr(), tensor.size(tensor.dim() - 1) / 2};
 }
 

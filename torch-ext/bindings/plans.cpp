@@ -26,6 +26,7 @@ constexpr std::pair<const char*, int64_t> kLimits[] = {
     {"decode.max_batch", gemm::kMaxDecodeM},
     {"decode.max_k", gemm::kMaxMK},
     {"gemm.max_gemv_m", gemm::kMaxGemvM},
+    {"gemm.max_projections", gemm::kMaxProjections},
     {"rowwise.max_backward_elements", rowwise::kMaxBackwardElements},
     {"rowwise.max_backward_row_bytes", rowwise::kMaxResidentRowBytes},
     {"rowwise.max_piece_elements", rowwise::kMaxPieceElements},

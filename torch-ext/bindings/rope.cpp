@@ -19,6 +19,7 @@ Sizes bshd_sizes(const char* argument, const Tensor& x) {
 struct RopeInputs {
   OptionalTensor k, q_weight, k_weight;
   std::optional<double> eps;  // given if a norm comes first
+  bool rounds_first = false;
 };
 
 std::pair<Tensor, OptionalTensor> run_rope(const char* op, const char* name, const Tensor& q,
@@ -34,6 +35,7 @@ std::pair<Tensor, OptionalTensor> run_rope(const char* op, const char* name, con
   p.head_dim = sizes[3];
   p.normalized = in.eps.has_value();
   p.eps = static_cast<float>(in.eps.value_or(0.0));
+  p.rounds_first = in.rounds_first;
   const auto bind = [&](const char* argument, const Tensor& x, const OptionalTensor& weight,
                         rowwise::RopeInput& input) {
     input.heads = bshd_sizes(argument, x)[2];
@@ -68,8 +70,10 @@ Tensor rope(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interlea
   return run_rope("rope", "x", x, {}, cos, sin, interleaved).first;
 }
 
-TensorPair rope_qk(const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin, bool interleaved) {
-  return both(run_rope("rope_qk", "q", q, {k, {}, {}, {}}, cos, sin, interleaved));
+TensorPair rope_qk(const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin, bool interleaved,
+                   bool rounds_first) {
+  require(!(interleaved && rounds_first), "rounds_first", "is not for interleaved pairs");
+  return both(run_rope("rope_qk", "q", q, {k, {}, {}, {}, rounds_first}, cos, sin, interleaved));
 }
 
 TensorPair norm_rope_qk(const Tensor& q, const Tensor& k, const OptionalTensor& q_weight,
@@ -149,7 +153,8 @@ TensorPair rope_qk_backward(const Tensor& grad_q, const Tensor& grad_k, const Te
 const Op kOps[] = {
     LTX_CUDA_OP(rope, "(Tensor x, Tensor cos, Tensor sin, bool interleaved) -> Tensor"),
     LTX_CUDA_OP(rope_qk,
-                "(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved) -> (Tensor, Tensor)"),
+                "(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved, bool rounds_first=False) "
+                "-> (Tensor, Tensor)"),
     LTX_CUDA_OP(norm_rope_qk,
                 "(Tensor q, Tensor k, Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, "
                 "float eps, bool interleaved) -> (Tensor, Tensor)"),

@@ -52,6 +52,11 @@ Dtype dtype_of(const char* argument, const Tensor& tensor);
 
 Sizes sizes_of(const Tensor& tensor);
 
+// Contiguous, from an address that is aligned to a vector.
+inline bool is_dense(const Tensor& tensor) {
+  return tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kVectorBytes == 0;
+}
+
 // The strides of `tensor` expanded to `sizes`. A dimension of one element gets stride zero.
 Sizes broadcast_strides(const char* argument, const Tensor& tensor, const Sizes& sizes);
 

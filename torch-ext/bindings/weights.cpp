@@ -49,12 +49,7 @@ class Conversion {
     device_.require_here(name, from);
     require(from.is_contiguous(), name, "must be contiguous");
     rowwise::Piece piece{from.const_data_ptr(), format_of(name, from), scale};
-    if (device_scale) {
-      device_.require_here("device_scales", *device_scale);
-      require(device_scale->scalar_type() == ScalarType::Float && device_scale->numel() == 1, "device_scales",
-              "must be single float32 values");
-      piece.device_scale = static_cast<const float*>(device_scale->const_data_ptr());
-    }
+    if (device_scale) piece.device_scale = scale_on(device_, *device_scale);
     add(name, piece, to, window);
   }
 
@@ -125,18 +120,31 @@ const Op kOps[] = {
 }  // namespace
 
 #if defined(CUDA_KERNEL)
+void require_shares(size_t adapters, const std::vector<double>& scales, const Tensors& device_scales,
+                    const Sizes& counts, size_t layers) {
+  require(scales.size() == adapters && (device_scales.empty() || device_scales.size() == adapters), "scales",
+          "must be as many as ups");
+  const auto is_share = [&](int64_t count) { return count >= 0 && count <= int64_t(adapters); };
+  require(counts.size() == layers && std::all_of(counts.begin(), counts.end(), is_share) &&
+              std::reduce(counts.begin(), counts.end()) == int64_t(adapters),
+          "counts", "must share out the adapters, one count for each layer");
+}
+
+const float* scale_on(const DeviceScope& device, const Tensor& scale) {
+  device.require_here("device_scales", scale);
+  require(scale.scalar_type() == ScalarType::Float && scale.numel() == 1, "device_scales",
+          "must be single float32 values");
+  return static_cast<const float*>(scale.const_data_ptr());
+}
+
 TensorPair pack_lora(const Tensors& downs, const Tensors& ups, const std::vector<double>& scales,
                      const Tensors& device_scales, const Sizes& counts, const Sizes& widths,
                      ScalarType dtype) {
   const size_t adapters = downs.size();
   require(adapters > 0 && downs.front().dim() == 2, "downs", "must hold matrices");
-  require(ups.size() == adapters && scales.size() == adapters &&
-              (device_scales.empty() || device_scales.size() == adapters),
-          "ups", "and the scales must be as many as downs");
-  require(counts.size() == widths.size() && std::reduce(counts.begin(), counts.end()) == int64_t(adapters) &&
-              *std::min_element(counts.begin(), counts.end()) >= 0 &&
-              *std::min_element(widths.begin(), widths.end()) >= 0,
-          "counts", "must share out the adapters, one count for each of widths");
+  require(ups.size() == adapters, "ups", "must be as many as downs");
+  require_shares(adapters, scales, device_scales, counts, widths.size());
+  require(*std::min_element(widths.begin(), widths.end()) >= 0, "widths", "must not be negative");
   const int64_t k = downs.front().size(1), layers = counts.size();
   int64_t rank = 0;
   for (int64_t layer = 0, next = 0; layer < layers; ++layer) {

@@ -81,10 +81,18 @@ def takes_our_lora(like: Tensor) -> bool:
     return not like.is_cuda or (paths.major(like.device) != paths.BLACKWELL and not arch.forced)
 
 
-def trains_our_lora(like: Tensor, m: int, n: int) -> bool:
-    """Only Hopper's GEMM can round as PEFT does."""
-    is_able = not like.is_cuda or (paths.major(like.device) == paths.HOPPER and not arch.forced)
-    return is_able and takes_our_gemm(like, m, n, saves_launches=True)
+def trains_our_lora(x: Tensor) -> bool:
+    """Only Hopper's GEMM can round as PEFT does. At sizes that cuBLAS wins, launches count more."""
+    if not x.is_cuda:
+        return math.prod(x.shape[:-1]) >= MIN_CPU_M
+    gpu = x.device
+    is_able = paths.major(gpu) == paths.HOPPER and not arch.forced and x.dtype is not torch.float32
+    return is_able and paths.gpu_takes(GEMM, gpu)
+
+
+def rounds_as_stock() -> bool:
+    """Whether a kernel rounds between the steps that it fuses. Or a training run drifts from stock's."""
+    return torch.is_grad_enabled()
 
 
 def reads_8_bit_weights(m: int) -> bool:

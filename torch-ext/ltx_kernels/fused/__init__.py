@@ -10,7 +10,7 @@ from .attention import AttentionSpec, CausalMask, attention, eager_attention, qk
 from .children import call
 from .context import project_heads
 from .fp32 import modulations_in_fp32, norm_in_fp32
-from .linear import linear, linear_of_joined
+from .linear import call_linear, linear, linear_of_joined
 from .mlp import activate, geglu, glu
 from .norm_modulate import NormSpec, add_normed, norm, norm_modulate
 from .qk_norm_rope import Rope
@@ -29,6 +29,7 @@ __all__ = [
     "add_scaled",
     "attention",
     "call",
+    "call_linear",
     "eager_attention",
     "geglu",
     "glu",

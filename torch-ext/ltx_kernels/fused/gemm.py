@@ -27,7 +27,7 @@ from ..patching.guards import (
 from ..patching.linears import Linear
 from ..patching.pending import Activation, like, value
 from ..patching.trust import is_trusted
-from .adapters import NO_EPILOGUE, NO_LORA, Recomputable, packed, with_gradients
+from .adapters import NO_EPILOGUE, NO_LORA, packed
 from .autocast import as_gemm_input
 from .quantized import Quantized, quantized
 from .quantized_weights import Weight, quantized_weight
@@ -67,23 +67,26 @@ def rows_of(x: Activation) -> int:
     return math.prod(tuple(x.shape)[:-1])
 
 
-def _fits(x: Tensor, layers: Sequence[Linear]) -> list[Tensor | None] | None:
-    """The tensors that our GEMM would read as they are, if it takes these layers."""
-    tensors: list[Tensor | None] = []
-    for layer in layers:
-        if not gemm.supports(layer.weight):
-            return None
-        if layer.compute_dtype is None:
-            tensors += layer[:2]
-    return tensors if are_alike(x, *tensors) and not is_recast(x) else None
+def are_trained(layers: Sequence[Linear]) -> bool:
+    """Whether some have adapters, and gradients are on. `read` has then seen that those layers fit x."""
+    if torch.is_grad_enabled():
+        for each in layers:
+            if each.adapters is not None:
+                return True
+    return False
 
 
 def supports(x: Tensor, layers: Sequence[Linear]) -> bool:
     """With all its epilogues, which have no gradients."""
-    tensors = _fits(x, layers)
-    if tensors is None or not torch.is_grad_enabled():
-        return tensors is not None
-    return not needs_gradients(x, *tensors) and not any(each.adapters for each in layers)
+    tensors: list[Tensor | None] = []
+    for layer in layers:
+        if not gemm.supports(layer.weight):
+            return False
+        if layer.compute_dtype is None:
+            tensors += layer[:2]
+    if not are_alike(x, *tensors) or is_recast(x):
+        return False
+    return not torch.is_grad_enabled() or not (needs_gradients(x, *tensors) or are_trained(layers))
 
 
 def operand(
@@ -169,21 +172,7 @@ def lora_operands(x: Any, layers: Sequence[Linear]) -> tuple[Tensor | None, Tens
     return gemm.linear_op(rows, down, None, NO_ACTIVATION, *NO_EPILOGUE, *NO_LORA), up
 
 
-def without_epilogue(
-    x: Tensor, layers: Sequence[Linear], recipe: Recomputable | None = None
-) -> Sequence[Tensor]:
-    """Each layer's output, where `operand` has said that the GEMM is not ours, or not without gradients."""
-    if not torch.is_grad_enabled() or not any(each.adapters for each in layers):
-        return [_by_pytorch(x, each) for each in layers]
-    # A layer with no adapter has not been asked about its gradients.
-    for each in layers:
-        if each.adapters is None and (needs_gradients(*each[:2]) or not are_alike(x, each.weight)):
-            return [without_epilogue(x, [each], recipe)[0] for each in layers]
-    is_ours = rules.trains_our_lora(x, rows_of(x), sum([each.weight.shape[0] for each in layers]))
-    return with_gradients(x, layers, is_ours and _fits(x, layers) is not None, recipe)
-
-
-def _by_pytorch(x: Tensor, layer: Linear) -> Tensor:
+def by_pytorch(x: Tensor, layer: Linear) -> Tensor:
     weight, bias = parameters_of([layer])
     if layer.adapters is None:
         return functional.linear(x, weight, bias)

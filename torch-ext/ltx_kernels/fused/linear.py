@@ -18,8 +18,11 @@ from ..patching.guards import are_alike, is_plain_tensor, needs_gradients
 from ..patching.linears import Linear
 from ..patching.marks import mark_of
 from ..patching.pending import Activation, like, value
-from .adapters import NO_EPILOGUE, NO_LORA, Recomputable
+from .adapters import NO_EPILOGUE, NO_LORA
+from .autocast import PendingWide, narrowed
 from .gemm import (
+    are_trained,
+    by_pytorch,
     lora_operands,
     operand,
     parameters_of,
@@ -27,9 +30,9 @@ from .gemm import (
     quantized_parameters,
     read,
     supports,
-    without_epilogue,
 )
 from .quantized import Quantizable, Quantized
+from .training import with_gradients
 
 
 def activated(x: Tensor, activation: int) -> Tensor:
@@ -46,7 +49,6 @@ class PendingLinear(Quantizable):
     def __init__(self, format: Format | None, layer: Linear, x: Activation) -> None:
         self._format, self._layer, self._layers = format, layer, (layer,)
         self._x: Any = x
-        self._recipe = x if isinstance(x, Recomputable) else None
         self.activation = NO_ACTIVATION
         self.shape, self.like = (*x.shape[:-1], layer.weight.shape[0]), like(x)
 
@@ -110,16 +112,22 @@ class PendingLinear(Quantizable):
             weight, bias = parameters_of(layers)
             rows = x.reshape(-1, x.shape[-1])
             return torch._addmm_activation(bias, rows, weight.t(), use_gelu=True).view(self.shape)
-        return activated(without_epilogue(x, layers, self._recipe)[0], self.activation)
+        return activated(by_pytorch(x, layer), self.activation)
 
 
 def linear(owner: nn.Module, layer: nn.Module, x: Activation) -> Activation:
     found = read(layer, x)
     if found is None:
         return layer(value(x))
-    result = PendingLinear(mark_of(owner).precision.gemm, found, x)
-    # Masks are drawn in the stock order: reentrant checkpointing's first pass calls the layer in its place.
-    return result.value() if found.has_dropout() else result
+    if are_trained((found,)):  # at once, so that dropout's masks are drawn in the stock order
+        return with_gradients(x, (found,))[0]
+    return PendingLinear(mark_of(owner).precision.gemm, found, x)
+
+
+def call_linear(layer: nn.Module, x: Activation) -> Tensor:
+    """`layer(x)` by its own call, whatever the model's precision. It is spared what autocast would round."""
+    is_rounded = isinstance(x, PendingWide) and read(layer, x) is not None
+    return layer(value(narrowed(x) if is_rounded else x))
 
 
 def has_effects(layer: nn.Module, x: Activation) -> bool:
@@ -134,10 +142,12 @@ def joint_linear(owner: nn.Module, layers: Sequence[nn.Module], x: Activation) -
     if not all(found):
         x = value(x)
         return [layer(x) for layer in layers]
+    if are_trained(found):
+        return with_gradients(x, found)
     is_qkv = len(layers) == 3
     x, is_ours = operand(mark_of(owner).precision.gemm if is_qkv else None, x, found)
     if not is_ours:
-        return without_epilogue(x, found)
+        return [by_pytorch(x, each) for each in found]
     lora = lora_operands(x, found)
     if isinstance(x, Quantized):
         return x.format.linear_qkv(*quantized_operands(x, found), *lora, x.dtype == torch.float16)

@@ -15,8 +15,9 @@ from ..patching.guards import are_beside, has_hooks, is_plain_tensor, needs_grad
 from ..patching.linears import Linear
 from ..patching.marks import mark_of
 from ..patching.pending import Activation, like, value
-from .adapters import Recomputable
 from .gemm import (
+    are_trained,
+    by_pytorch,
     lora_operands,
     operand,
     parameters_of,
@@ -24,10 +25,10 @@ from .gemm import (
     read,
     rows_of,
     supports,
-    without_epilogue,
 )
 from .linear import PendingLinear, activated, linear
 from .quantized import Quantized
+from .training import Recomputable, with_gradients
 
 
 def activation_of(module: Any) -> int | None:
@@ -61,6 +62,14 @@ def activate(function: Any, x: Activation) -> Activation:
     return activated(value(x), activation)
 
 
+def swiglu(gates: Tensor, ups: Tensor) -> Tensor:
+    return activations.swiglu_op(gates, ups, rules.rounds_as_stock())
+
+
+def _rounding_swiglu(gates: Tensor, ups: Tensor) -> Tensor:
+    return activations.swiglu_op(gates, ups, True)
+
+
 def _glu(x: Any, layers: list[Linear], activation: int) -> Tensor:
     rest = (activation, *lora_operands(x, layers))
     if isinstance(x, Quantized):
@@ -76,21 +85,21 @@ def glu(owner: nn.Module, gate: Any, up: Any, function: Any, x: Activation) -> A
         if activation != SILU:
             return value(activate(function, gate(x))) * up(x)
         gates, ups = gate(x), up(x)
+    elif are_trained((first, second)):
+        gates, ups = with_gradients(x, (first, second))
     else:
         x, is_ours = operand(mark_of(owner).precision.gemm, x, [first, second])
         # Two widened weights at once would be more than stock holds, unless the activations are larger still.
         if is_ours and (isinstance(x, Quantized) or first.compute_dtype is None or rows_of(x) >= x.shape[-1]):
             return _glu(x, [first, second], activation)
-        gates, ups = without_epilogue(x, [first, second])
+        gates, ups = by_pytorch(x, first), by_pytorch(x, second)
     if activation != SILU or not are_beside(gates, ups):
         return value(activate(function, gates)) * ups
     if gates.dtype != ups.dtype:
         dtype = torch.promote_types(gates.dtype, ups.dtype)
         gates, ups = gates.to(dtype), ups.to(dtype)
     is_trained = needs_gradients(gates, ups) and not torch.compiler.is_compiling()
-    return (
-        Recomputable(activations.swiglu_op, gates, ups) if is_trained else activations.swiglu_op(gates, ups)
-    )
+    return Recomputable(_rounding_swiglu, gates, ups) if is_trained else swiglu(gates, ups)
 
 
 def holds_hidden_whole(layers: list[nn.Module], x: Activation) -> bool:

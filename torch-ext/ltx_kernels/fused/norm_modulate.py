@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..dispatch import rules
 from ..ops import norms
 from ..ops.quantized import Format
 from ..patching.guards import are_alike, are_beside, bare_mark, is_autocast, is_recast, parameter
@@ -159,8 +160,7 @@ def norm(module: Any, x: Any = None, /, **keywords: Any) -> Any:
         return PendingWide(PendingNorm(found, x), lambda: mark_of(module).stock(module, value(x)))
     if found is not None:
         pending = PendingNorm(found, x)
-        # A training run follows the stock one only if it rounds as that does.
-        pending.rounds_first = spec.promotes and torch.is_grad_enabled()
+        pending.rounds_first = spec.promotes and rules.rounds_as_stock()
         return pending
     weight = module.weight
     if (

@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..dispatch import rules
-from ..ops.activations import SILU, swiglu_op
+from ..ops.activations import SILU
 from ..patching.guards import is_plain_tensor, runs_stock
 from ..patching.pending import Activation, Pending, like, value
 from .gemm import read, rows_of, supports
 from .linear import joint_linear, linear
-from .mlp import activation_of, glu
+from .mlp import activation_of, glu, swiglu
 from .qk_norm_rope import Rope, qk_norm_rope
 
 
@@ -67,4 +67,4 @@ def packed_glu(function: nn.Module, outputs: Activation) -> Activation:
         return glu(outputs.owner, gate, up, function, outputs.x)
     both = value(outputs)
     gates, ups = both[..., :half], both[..., half:]
-    return swiglu_op(gates, ups) if is_swiglu and is_plain_tensor(both) else function(gates) * ups
+    return swiglu(gates, ups) if is_swiglu and is_plain_tensor(both) else function(gates) * ups

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..dispatch import rules
 from ..ops import rope as ops
 from ..ops.checks import can_broadcast
 from ..patching.guards import are_alike, are_beside, is_plain_tensor, needs_gradients
@@ -26,6 +27,7 @@ class Rope(NamedTuple):
     interleaved: bool
     promotes: bool = False  # wider tables widen the result
     is_partial: bool = False  # `span` is only the start of a head
+    rounds_products: bool = False  # the model turns halves in x's dtype, one op at a time
 
 
 def alternate(table: Tensor, first: int) -> Tensor:
@@ -193,5 +195,7 @@ def qk_norm_rope(
         query = _normed(norms[0], query)
         key = _normed(norms[1], key)
     if are_alike(query, key):
-        return ops.rope_qk(_promoted(query, rope), _promoted(key, rope), rope.cos, rope.sin, rope.interleaved)
+        rounds_first = rope.rounds_products and rope.cos.dtype == query.dtype and rules.rounds_as_stock()
+        query, key = _promoted(query, rope), _promoted(key, rope)
+        return ops.rope_qk(query, key, rope.cos, rope.sin, rope.interleaved, rounds_first)
     return _rotate(query, rope), _rotate(key, rope)

@@ -94,14 +94,16 @@ def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Ten
     return (grad * (slope * up)).to(grad.dtype), (grad * value).to(grad.dtype)
 
 
-@op(gradient=lambda out, x, tanh: Backward(gelu_backward, (x, tanh)) if has_whole_vectors(x) else None)
+@op(gradient=lambda out, x, tanh: Backward(gelu_backward, (x,), (tanh,)) if has_whole_vectors(x) else None)
 def gelu_op(x: Tensor, tanh: bool) -> Tensor:
     return activate(x.float(), GELU_TANH if tanh else GELU).to(x.dtype)
 
 
 @op(
     lambda x, tanh: x.new_empty((*x.shape[:-1], x.shape[-1] // 2)),
-    gradient=lambda out, x, tanh: Backward(geglu_backward, (x, tanh)) if has_whole_vectors(x, 2) else None,
+    gradient=lambda out, x, tanh: (
+        Backward(geglu_backward, (x,), (tanh,)) if has_whole_vectors(x, 2) else None
+    ),
 )
 def geglu_op(x: Tensor, tanh: bool) -> Tensor:
     checks.require(x.dim() > 0 and x.shape[-1] % 2 == 0, "x", "have an even last dimension")
@@ -114,13 +116,14 @@ def silu(x: Tensor) -> Tensor:
     return activate(x.float(), SILU).to(x.dtype)
 
 
-def _swiglu_gradient(out: Tensor, gate: Tensor, up: Tensor) -> Backward | None:
+def _swiglu_gradient(out: Tensor, gate: Tensor, up: Tensor, *_: bool) -> Backward | None:
     return (
         Backward(swiglu_backward, (gate, up)) if has_whole_vectors(gate) and up.shape == gate.shape else None
     )
 
 
 @op(gradient=_swiglu_gradient)
-def swiglu_op(gate: Tensor, up: Tensor) -> Tensor:
+def swiglu_op(gate: Tensor, up: Tensor, rounds_first: bool = False) -> Tensor:
+    """With `rounds_first`, also before the product."""
     checks.same_dtype("up", up, gate)
-    return (activate(gate.float(), SILU) * up.float()).to(gate.dtype)
+    return (activate(gate if rounds_first else gate.float(), SILU).float() * up.float()).to(gate.dtype)

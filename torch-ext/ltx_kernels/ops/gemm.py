@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +11,8 @@ from ..dispatch.arch import GEMM
 from . import checks
 from .activations import ACTIVATIONS, activate
 from .norms import gate_and_add
-from .registration import inference_op, op
-from .weights import RANK_MULTIPLE, like_packed, pack_lora
+from .registration import op
+from .weights import RANK_MULTIPLE
 
 
 def supports(weight: Tensor) -> bool:
@@ -60,12 +58,12 @@ def linear(
     return linear_op(x, weight, bias, ACTIVATIONS.index(activation), gate, None, residual, None, None)
 
 
-def _like_output(x: Tensor, weight: Tensor, *_: object) -> Tensor:
+def like_output(x: Tensor, weight: Tensor, *_: object) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
 def _like_outputs(x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-    return tuple(_like_output(x, weight) for weight in others[:-3:2])
+    return tuple(like_output(x, weight) for weight in others[:-3:2])
 
 
 def with_lora(
@@ -88,7 +86,7 @@ def with_lora(
         return [out + own_x @ own_weight.T for out, own_x, own_weight in parts]
 
 
-def _project(
+def project(
     x: Tensor,
     layers: Sequence[tuple[Tensor, Tensor | None]],
     lora_x: Tensor | None,
@@ -105,7 +103,7 @@ def _project(
     return [each.to(x.dtype).float() for each in with_lora(outputs, x.dtype, lora_x, lora_weight)]
 
 
-@op(_like_output, path=GEMM)
+@op(like_output, path=GEMM)
 def linear_op(
     x: Tensor,
     weight: Tensor,
@@ -119,7 +117,7 @@ def linear_op(
     arch: int,
 ) -> Tensor:
     _check_epilogue(x, weight, gate=gate, gate_table=gate_table, residual=residual)
-    (out,) = _project(x, [(weight, bias)], lora_x, lora_weight)
+    (out,) = project(x, [(weight, bias)], lora_x, lora_weight)
     return gate_and_add(activate(out, activation), gate, gate_table, residual).to(x.dtype)
 
 
@@ -137,7 +135,7 @@ def linear_qkv(
     arch: int,
 ) -> tuple[Tensor, ...]:
     layers = [(q_weight, q_bias), (k_weight, k_bias), (v_weight, v_bias)]
-    return tuple(each.to(x.dtype) for each in _project(x, layers, lora_x, lora_weight))
+    return tuple(each.to(x.dtype) for each in project(x, layers, lora_x, lora_weight))
 
 
 @op(_like_outputs, path=GEMM)
@@ -151,11 +149,11 @@ def linear_kv(
     lora_weight: Tensor | None,
     arch: int,
 ) -> tuple[Tensor, Tensor]:
-    k, v = _project(x, [(k_weight, k_bias), (v_weight, v_bias)], lora_x, lora_weight)
+    k, v = project(x, [(k_weight, k_bias), (v_weight, v_bias)], lora_x, lora_weight)
     return k.to(x.dtype), v.to(x.dtype)
 
 
-@op(_like_output, path=GEMM)
+@op(like_output, path=GEMM)
 def linear_glu(
     x: Tensor,
     gate_weight: Tensor,
@@ -167,32 +165,5 @@ def linear_glu(
     lora_weight: Tensor | None,
     arch: int,
 ) -> Tensor:
-    gate, up = _project(x, [(gate_weight, gate_bias), (up_weight, up_bias)], lora_x, lora_weight)
+    gate, up = project(x, [(gate_weight, gate_bias), (up_weight, up_bias)], lora_x, lora_weight)
     return (activate(gate, activation) * up).to(x.dtype)
-
-
-def _like_lora_linear(
-    x: Tensor, given: Tensor | None, weights: list[Tensor], biases: list[Tensor], *adapters: Any
-) -> list[Tensor]:
-    packing: Any = (*adapters, [len(each) for each in weights], x.dtype)
-    down, up = like_packed(*packing)
-    projections = [*weights, down] if given is None else weights
-    return [down, up, *[_like_output(x, each) for each in projections]]
-
-
-@inference_op(_like_lora_linear)
-def lora_linear(
-    x: Tensor, given: Tensor | None, weights: list[Tensor], biases: list[Tensor], *adapters: Any
-) -> list[Tensor]:
-    """For training: `pack_lora`'s matrices, each layer's output, and x's down-projections unless `given`.
-
-    `adapters` are `pack_lora`'s first five. As in PEFT, a layer's output is rounded before it gains theirs.
-    """
-    checks.require(
-        0 < len(weights) <= 3 and len(biases) in (0, len(weights)), "weights", "be 1 to 3, as biases"
-    )
-    down, up = pack_lora.reference(*adapters, [len(each) for each in weights], x.dtype)
-    thin = _project(x, [(down, None)], None, None)[0].to(x.dtype) if given is None else given
-    own = _project(x, list(itertools.zip_longest(weights, biases)), None, None)
-    outputs = [each.to(x.dtype) for each in with_lora(own, x.dtype, thin, up)]
-    return [down, up, *outputs, *([thin] if given is None else [])]

@@ -28,7 +28,7 @@ def _backward(grad: Tensor, _: Tensor, logits: Tensor, labels: Tensor, lse: Tens
 
 
 def _gradient(outputs: tuple[Tensor, Tensor], logits: Tensor, labels: Tensor, ignored: int) -> Backward:
-    return Backward(_backward, (logits, labels, outputs[1], ignored))
+    return Backward(_backward, (logits, labels, outputs[1]), (ignored,))
 
 
 @op(_like_rows, gradient=_gradient)

@@ -229,7 +229,7 @@ def norm_gradient(
 ) -> Backward | None:
     if not _supports_backward(x, beside=(weight, bias)):
         return None
-    return Backward(norm_backward, (None, x, weight, bias, eps, centered, _wanted(weight, bias)))
+    return Backward(norm_backward, (None, x, weight, bias), (eps, centered, _wanted(weight, bias)))
 
 
 def _rmsnorm_gradient(out: Tensor, x: Tensor, weight: Tensor | None, eps: float, *_: bool) -> Backward | None:
@@ -248,7 +248,7 @@ def _add_rmsnorm_gradient(
     """Keeps the inputs, not their sum: callers may go on adding to that in place."""
     if residual.shape != x.shape or not _supports_backward(x, beside=(weight,)):
         return None
-    return Backward(_add_rmsnorm_backward, (x, residual, weight, None, eps, False, _wanted(weight)))
+    return Backward(_add_rmsnorm_backward, (x, residual, weight, None), (eps, False, _wanted(weight)))
 
 
 def _add_rmsnorm_backward(
@@ -259,8 +259,7 @@ def _add_rmsnorm_backward(
 
 
 def _adaln_gradient(out: Tensor, x: Tensor, *others: Any) -> Backward | None:
-    saved = _saved_for_modulation(x, None, None, None, *others)
-    return None if saved is None else Backward(_adaln_backward, saved)
+    return _modulation_gradient(_adaln_backward, x, None, None, None, *others)
 
 
 def _adaln_backward(grad: Tensor, *saved: Any) -> tuple[Tensor, ...]:
@@ -271,11 +270,13 @@ def _adaln_backward(grad: Tensor, *saved: Any) -> tuple[Tensor, ...]:
 def _add_adaln_gradient(
     outputs: tuple[Tensor, Tensor], x: Tensor, residual: Tensor, *others: Any
 ) -> Backward | None:
-    saved = _saved_for_modulation(outputs[1], x, *others) if residual.shape == x.shape else None
-    return None if saved is None else Backward(_add_adaln_backward, saved)
+    is_whole = residual.shape == x.shape
+    return _modulation_gradient(_add_adaln_backward, outputs[1], x, *others) if is_whole else None
 
 
-def _saved_for_modulation(x: Tensor, update: Tensor | None, *others: Any) -> tuple[object, ...] | None:
+def _modulation_gradient(
+    function: Callable[..., Any], x: Tensor, update: Tensor | None, *others: Any
+) -> Backward | None:
     *parameters, eps, centered = others
     gate, gate_table, scale, scale_table, shift, shift_table, weight = parameters
     if not _supports_backward(
@@ -286,7 +287,7 @@ def _saved_for_modulation(x: Tensor, update: Tensor | None, *others: Any) -> tup
         return None
     summed_shift = None if _is_per_row(shift, x) else shift
     wanted = _wanted(gate, gate_table, scale, scale_table, summed_shift, shift_table, weight)
-    return (x, update if _wanted(gate, gate_table) else None, *parameters, eps, centered, wanted)
+    return Backward(function, (x, update if wanted & 0b11 else None, *parameters), (eps, centered, wanted))
 
 
 def _is_per_row(parameter: Tensor, x: Tensor) -> bool:
@@ -316,7 +317,7 @@ def _gated_add_gradient(
     if residual.shape != x.shape or not _supports_backward(x, alike=(gate, gate_table)):
         return None
     wanted = _wanted(gate, gate_table)
-    return Backward(_gated_add_backward, (x if wanted else None, gate, gate_table, wanted))
+    return Backward(_gated_add_backward, (x if wanted else None, gate, gate_table), (wanted,))
 
 
 def _gated_add_backward(grad: Tensor, *saved: Any) -> tuple[Tensor, ...]:

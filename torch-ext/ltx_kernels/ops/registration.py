@@ -18,10 +18,11 @@ CPU_VARIANT = "this is the CPU variant of ltx-kernels, which has no CUDA kernels
 
 
 class Backward(NamedTuple):
-    """`function(*grads, *saved)` gives the gradients of an op's leading inputs. Only `saved` is kept."""
+    """`function(*grads, *tensors, *constants)` gives the gradients of an op's leading inputs."""
 
     function: Callable[..., Any]
-    saved: tuple[object, ...]
+    tensors: tuple[Tensor | None, ...]  # all that is kept
+    constants: tuple[object, ...] = ()
 
 
 def like_first(x: Tensor, *_: object) -> Tensor:
@@ -85,10 +86,11 @@ def _register(
         return type(result)(part.contiguous() for part in result)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-        offer = gradient(output, *inputs) if gradient and paths.takes("backward", inputs[0].device) else None
-        ctx.kernels, saved = offer or (None, inputs)
-        ctx.save_for_backward(*[each if isinstance(each, Tensor) else None for each in saved])
-        ctx.constants = [None if isinstance(each, Tensor) else each for each in saved]
+        x = inputs[0]
+        is_on = paths.gpu_takes("backward", x.device) if x.is_cuda else x.is_cpu  # `device.type` is slow
+        offer = gradient(output, *inputs) if gradient and is_on else None
+        ctx.kernels, tensors, ctx.constants = offer or _all_inputs(inputs)
+        ctx.save_for_backward(*tensors)
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if not differentiable:
@@ -174,10 +176,15 @@ def _refuse_cuda(*_: object) -> NoReturn:
 
 
 def _run_kernels(ctx: Any, grads: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
-    saved = [constant if each is None else each for each, constant in zip(ctx.saved_tensors, ctx.constants)]
-    result = ctx.kernels(*grads, *saved)
+    result = ctx.kernels(*grads, *ctx.saved_tensors, *ctx.constants)
     found = [result] if isinstance(result, Tensor) else result
-    return tuple(found[index] if needed else None for index, needed in enumerate(ctx.needs_input_grad))
+    return tuple([found[index] if needed else None for index, needed in enumerate(ctx.needs_input_grad)])
+
+
+def _all_inputs(inputs: tuple[Any, ...]) -> tuple[None, list[Any], list[Any]]:
+    """For `_recompute_gradients`. Each input is in one of the two lists, and None in the other."""
+    tensors = [each if isinstance(each, Tensor) else None for each in inputs]
+    return None, tensors, [None if isinstance(each, Tensor) else each for each in inputs]
 
 
 def _recompute_gradients(

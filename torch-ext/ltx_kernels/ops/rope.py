@@ -99,13 +99,16 @@ def _supports_backward(heads: tuple[Tensor, ...], cos: Tensor, sin: Tensor, inte
     )
 
 
-def _rope_gradient(out: Tensor, x: Tensor, *tables: Any) -> Backward | None:
+def _rope_gradient(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Backward | None:
     """The map is linear, so x is not kept."""
-    return Backward(rope_backward, tables) if _supports_backward((x,), *tables) else None
+    is_supported = _supports_backward((x,), cos, sin, interleaved)
+    return Backward(rope_backward, (cos, sin), (interleaved,)) if is_supported else None
 
 
-def _rope_qk_gradient(outputs: tuple[Tensor, Tensor], q: Tensor, k: Tensor, *tables: Any) -> Backward | None:
-    return Backward(rope_qk_backward, tables) if _supports_backward((q, k), *tables) else None
+def _rope_qk_gradient(outputs: tuple[Tensor, Tensor], q: Tensor, k: Tensor, *others: Any) -> Backward | None:
+    cos, sin, interleaved = others[:3]
+    is_supported = _supports_backward((q, k), cos, sin, interleaved)
+    return Backward(rope_qk_backward, (cos, sin), (interleaved,)) if is_supported else None
 
 
 def _norm_rope_qk_gradient(
@@ -118,20 +121,21 @@ def _norm_rope_qk_gradient(
     )
     if q_norm is None or k_norm is None or not _supports_backward((q, k), cos, sin, interleaved):
         return None
-    return Backward(_norm_rope_qk_backward, (cos, sin, interleaved, *q_norm.saved, *k_norm.saved))
+    constants = interleaved, q_norm.constants, k_norm.constants
+    return Backward(_norm_rope_qk_backward, (q, k, q_weight, k_weight, cos, sin), constants)
 
 
-def _norm_rope_qk_backward(
-    grad_q: Tensor, grad_k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, *norms: Any
-) -> tuple[Tensor, ...]:
-    half = len(norms) // 2
+def _norm_rope_qk_backward(grad_q: Tensor, grad_k: Tensor, *saved: Any) -> tuple[Tensor, ...]:
+    q, k, q_weight, k_weight, cos, sin, interleaved, of_q, of_k = saved
     grad_q, grad_k = rope_qk_backward(grad_q, grad_k, cos, sin, interleaved)
-    grad_q, grad_q_weight, _ = norm_backward(grad_q, *norms[:half])
-    grad_k, grad_k_weight, _ = norm_backward(grad_k, *norms[half:])
+    grad_q, grad_q_weight, _ = norm_backward(grad_q, None, q, q_weight, None, *of_q)
+    grad_k, grad_k_weight, _ = norm_backward(grad_k, None, k, k_weight, None, *of_k)
     return grad_q, grad_k, grad_q_weight, grad_k_weight
 
 
-def _rotate(values: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+def _rotate(
+    values: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, products: torch.dtype = torch.float32
+) -> Tensor:
     """Interleaved tables may end in D/2: one value a pair."""
     half = values.shape[-1] // 2
     checks.require(values.dim() == 4 and values.shape[3] % 2 == 0, "x", "be [B, S, H, D] with an even D")
@@ -145,7 +149,7 @@ def _rotate(values: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tens
         partners = torch.stack([-values[..., 1::2], values[..., ::2]], dim=-1).flatten(-2)
         if cos.shape[-1] == half:
             cos, sin = cos.repeat_interleave(2, dim=-1), sin.repeat_interleave(2, dim=-1)
-    return values * cos.float() + partners * sin.float()
+    return (values * cos.float()).to(products) + (partners * sin.float()).to(products)
 
 
 @op(gradient=_rope_gradient)
@@ -154,9 +158,15 @@ def rope_op(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 
 
 @op(like_first_two, gradient=_rope_qk_gradient)
-def rope_qk(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
+def rope_qk(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, rounds_first: bool = False
+) -> tuple[Tensor, Tensor]:
+    """With `rounds_first`, also each product before their sum."""
     checks.same_dtype("k", k, q)
-    return rope_op.reference(q, cos, sin, interleaved), rope_op.reference(k, cos, sin, interleaved)
+    checks.require(not (interleaved and rounds_first), "rounds_first", "not be for interleaved pairs")
+    products = q.dtype if rounds_first else torch.float32
+    query, key = [_rotate(each.float(), cos, sin, interleaved, products).to(q.dtype) for each in (q, k)]
+    return query, key
 
 
 @op(like_first_two, gradient=_norm_rope_qk_gradient)

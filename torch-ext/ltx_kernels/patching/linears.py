@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..dispatch.limits import MAX_PIECE_ELEMENTS
 from ..ops import weights
 from ..ops.checks import DTYPES
 from . import guards, torchao
@@ -183,9 +184,9 @@ def _read_adapter(layer: Any, name: str, base: Linear, casts_input: bool, may_dr
         (sizes, up.shape, down.device, up.device) == ((sizes[0], k), (n, sizes[0]), device, device)
         and (down.dtype if casts_input else base.dtype) == down_dtype == up_dtype
         and up_dtype in DTYPES
-        and sizes[0] > 0
-        and weights.supports(down)
-        and weights.supports(up)
+        and 0 < sizes[0] * max(n, k) <= MAX_PIECE_ELEMENTS
+        and down.is_contiguous()
+        and up.is_contiguous()
         and (isinstance(scale, (int, float)) or _is_scalar_on(device, scale))
     ):
         raise Unreadable(MISMATCHED)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...fused import Activation, AttentionSpec, add, call, modulations, norm_modulate, qkv, value
+from ...fused import Activation, AttentionSpec, add, call, call_linear, modulations, norm_modulate, qkv
 from ...fused.pending_tables import PendingTables, rope_of_tables, without_repeats
 from ...fused.qk_norm_rope import covers
 from ...fused.sinusoids import tables_of_coords, tables_of_grid
@@ -113,7 +113,7 @@ def transformer(
     }
     x = run_blocks(self, self.transformer_blocks, tokens.pop(), inputs)
     shift, scale = modulations(final_temb, self.scale_shift_table)
-    sample = self.proj_out(value(norm_modulate(self.norm_out, x, scale, shift)))
+    sample = call_linear(self.proj_out, norm_modulate(self.norm_out, x, scale, shift))
     return mark_of(self).facts(sample=sample) if return_dict else (sample,)
 
 

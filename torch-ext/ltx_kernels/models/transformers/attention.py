@@ -80,7 +80,8 @@ def rope_for(
     ):
         return None
     span = tables[0].shape[2]
-    rope = fused.Rope(tables[0].unsqueeze(2), tables[1].unsqueeze(2), span, False, promotes, span < head_dim)
+    cos, sin = tables[0].unsqueeze(2), tables[1].unsqueeze(2)
+    rope = fused.Rope(cos, sin, span, False, promotes, span < head_dim, rounds_products=True)
     return rope if covers(rope, x) else None
 
 
