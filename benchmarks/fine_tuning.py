@@ -36,7 +36,7 @@ def _race(
         return torch.autograd.grad(loss, trained)[len(trained) // 2]
 
     ours, compiled = patch_strictly(setting, sharing_weights(eager)), compiler(setting, eager)
-    return compare(setting, step, rounds=6, ours=ours, compiled=compiled, eager=eager)
+    return compare(setting, step, rounds=16, ours=ours, compiled=compiled, eager=eager)
 
 
 def _ltx(video: Video, rank: int, setting: Setting) -> Callable[[], Result]:

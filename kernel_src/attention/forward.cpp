@@ -26,4 +26,9 @@ Status forward(const NeighborhoodParams& params, const DeviceFacts& device, Stre
   return launcher ? launcher(params, device, stream) : Status{kMissingArch};
 }
 
+Status backward(const BackwardParams& params, const DeviceFacts& device, Stream stream) {
+  if (device.arch != 90) return {"the backward kernel needs a Hopper GPU"};
+  return launch_sm90_backward ? launch_sm90_backward(params, device, stream) : Status{kMissingArch};
+}
+
 }  // namespace ltx::attention

@@ -1,6 +1,7 @@
 // One launcher for each source. They are weak: a build for a single arch leaves some out.
 #pragma once
 
+#include "attention/backward/api.h"
 #include "attention/int8/api.h"
 #include "attention/neighborhood/api.h"
 
@@ -19,5 +20,8 @@ using NeighborhoodLauncher = Status(const NeighborhoodParams& params, const Devi
 
 __attribute__((weak)) NeighborhoodLauncher launch_simt_neighborhood, launch_sm75_neighborhood,
     launch_sm80_neighborhood, launch_sm90_neighborhood;
+
+__attribute__((weak)) Status launch_sm90_backward(const BackwardParams& params, const DeviceFacts& device,
+                                                  Stream stream);
 
 }  // namespace ltx::attention

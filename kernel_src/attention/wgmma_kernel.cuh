@@ -275,16 +275,6 @@ class WgmmaAttention<T, Tiles, kKeyBias>::Consumer : WgmmaAttention {
     return ptx::reciprocal(scale);
   }
 
-  __device__ __forceinline__ void stage(const OutputTile& tile, int lane) const {
-#pragma unroll
-    for (int step = 0; step < D / 16; ++step) {
-      uint32_t words[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) words[i] = pack_pair<T>(out[8 * step + 2 * i], out[8 * step + 2 * i + 1]);
-      ptx::stmatrix(tile.address(lane % 16, 2 * step + lane / 16), words);
-    }
-  }
-
   // As e4m3, in the first slab. Of 16 columns a lane has two pairs, and stmatrix wants four neighbours.
   __device__ __forceinline__ void stage_quantized(const OutputTile& tile, int lane,
                                                   float inverse_scale) const {
@@ -312,7 +302,7 @@ class WgmmaAttention<T, Tiles, kKeyBias>::Consumer : WgmmaAttention {
     const int lane = threadIdx.x % kWarpSize;
     ptx::tma_store_wait();
     __syncwarp();
-    writes_fp8() ? stage_quantized(tile, lane, inverse_scale) : stage(tile, lane);
+    writes_fp8() ? stage_quantized(tile, lane, inverse_scale) : tile.template stage<T>(out);
     ptx::fence_proxy_async();
     __syncwarp();
     if (lane == 0) {

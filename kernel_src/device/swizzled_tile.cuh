@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/vector.cuh"
 #include "ptx/mbarrier.cuh"
 #include "ptx/shared.cuh"
 #include "ptx/tma.cuh"
@@ -19,8 +20,24 @@ struct alignas(1024) SwizzledTile {
   __device__ __forceinline__ uint32_t address() const { return ptx::shared_address(chunks); }
 
   // Of the eight values from column 8 * chunk on.
+  __device__ __forceinline__ const uint4& at(int row, int chunk) const {
+    return chunks[chunk / 8][row][chunk % 8 ^ row % 8];
+  }
   __device__ __forceinline__ uint32_t address(int row, int chunk) const {
-    return ptx::shared_address(&chunks[chunk / 8][row][chunk % 8 ^ row % 8]);
+    return ptx::shared_address(&at(row, chunk));
+  }
+
+  // Writes a warp's accumulators, which are 16 rows, as T.
+  template <class T>
+  __device__ __forceinline__ void stage(const float (&acc)[D / 2], int first_row = 0) const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int step = 0; step < D / 16; ++step) {
+      uint32_t words[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) words[i] = pack_pair<T>(acc[8 * step + 2 * i], acc[8 * step + 2 * i + 1]);
+      ptx::stmatrix(address(first_row + lane % 16, 2 * step + lane / 16), words);
+    }
   }
 
   // From a descriptor's start to columns 16 * step on, or to those rows of an operand that is transposed.

@@ -6,10 +6,10 @@
 
 #include "device/pipeline.cuh"
 #include "device/reduce.cuh"
+#include "device/split_sum.cuh"
 #include "device/swizzled_shared.cuh"
 #include "device/swizzled_tile.cuh"
 #include "gemm/lora.cuh"
-#include "gemm/split_sum.cuh"
 #include "gemm/staged_epilogue.cuh"
 #include "gemm/tensor_maps.cuh"
 #include "ptx/cluster.cuh"
@@ -30,7 +30,7 @@ struct SplitLinear {
 
   struct Results {
     StagedTile<T, kTileM> staged;
-    SplitInbox<kFragments> inbox;
+    SplitInbox<kFragments, kConsumerThreads, kMaxSplits> inbox;
   };
 
   struct Shared {

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "device/pipeline.cuh"
+#include "device/split_sum.cuh"
 #include "device/swizzled_shared.cuh"
 #include "device/swizzled_tile.cuh"
-#include "gemm/split_sum.cuh"
 #include "gemm/tensor_maps.cuh"
 
 #include "ptx/cluster.cuh"
@@ -43,7 +43,7 @@ struct ThinLinear {
   struct Shared {
     union {
       Stage stages[kStages];
-      SplitInbox<kFragments> inbox;
+      SplitInbox<kFragments, kConsumerThreads, kMaxSplits> inbox;
     };
     Pipeline<kStages> pipeline;
     uint64_t inbox_full;

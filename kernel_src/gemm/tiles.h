@@ -50,7 +50,7 @@ constexpr int kCluster = 2;
 constexpr int kUnitTiles = 2;
 // It spreads a GEMM with few tiles, as an adapter's down-projection is, over more of the card.
 constexpr int kSingleWaveTileM = 96;
-constexpr int kConsumerWarps = 8;
+constexpr int kConsumerWarps = 8, kConsumerThreads = 32 * kConsumerWarps;
 
 template <int kTileM_, bool kCooperative_>
 struct WgmmaTiles {

@@ -123,8 +123,9 @@ struct WgmmaLinear {
       for (int i = 0; i < kStageTiles; ++i) tiles[i] = tile_at(nth + i);
       const int m_start = tiles[0].m_start;
       if constexpr (kDgrad) {
-#pragma unroll 1
-        for (int i = 0; i < p.layer_count; ++i) {
+#pragma unroll  // a counter would spill from the producer's few registers
+        for (int i = 0; i < kMaxProjections; ++i) {
+          if (i == p.layer_count) break;
           load_k_tiles(state, tiles, ceil_div(p.layers[i].n, kTileK), {maps.grads[i], 0, m_start},
                        [&](int, int row) { return Source{maps.weights[i], 0, row, true}; });
         }

@@ -38,7 +38,7 @@ struct ResidentConfig {
 };
 
 // Each thread holds a vector from the first half of the head and its twin from the second.
-template <class Config>
+template <class Config, bool kRoundsFirst = false>
 __global__ __launch_bounds__(kMaxResidentThreads) void resident_rope(
     const __grid_constant__ RopeParams p, const __grid_constant__ RowGrid<uint32_t> grid,
     const float inverse_width) {
@@ -84,13 +84,8 @@ __global__ __launch_bounds__(kMaxResidentThreads) void resident_rope(
       if (input(h).weight) y[0] = y[0] * weight[h][0].floats(), y[1] = y[1] * weight[h][1].floats();
     }
     if constexpr (Config::kPairing == Pairing::kHalves) {
-      const Floats<N> cosines[2] = {cos[0].floats(), cos[1].floats()};
-      const Floats<N> sines[2] = {sin[0].floats(), sin[1].floats()};
-      if (!Config::kNormalizes && p.rounds_first) {
-        rotate_halves<rotate_rounding<T>>(y, cosines, sines);
-      } else {
-        rotate_halves(y, cosines, sines);
-      }
+      constexpr auto kRotate = kRoundsFirst ? rotate_rounding<T> : rotate;
+      rotate_halves<kRotate>(y, {cos[0].floats(), cos[1].floats()}, {sin[0].floats(), sin[1].floats()});
     }
 #pragma unroll
     for (int v = 0; v < 2; ++v) {
@@ -169,10 +164,15 @@ Status rope(const RopeParams& p, Stream stream) {
     }
     return dispatch_bool(p.cos.dtype == Dtype::kFloat32, [&](auto wide_tables) {
       using Table = std::conditional_t<decltype(wide_tables)::value, float, T>;
+      const RowGrid<uint32_t> grid(rows);
+      if (p.rounds_first) {
+        using Config = ResidentConfig<T, Table, Pairing::kHalves, false>;
+        return launch<resident_rope<Config, true>>(shape, stream, p, grid, inverse_width);
+      }
       return dispatch_pairing(p.pairing, [&](auto pairing) {
         return dispatch_bool(p.normalized, [&](auto normalizes) {
           using Config = ResidentConfig<T, Table, decltype(pairing)::value, decltype(normalizes)::value>;
-          return launch<resident_rope<Config>>(shape, stream, p, RowGrid<uint32_t>(rows), inverse_width);
+          return launch<resident_rope<Config>>(shape, stream, p, grid, inverse_width);
         });
       });
     });

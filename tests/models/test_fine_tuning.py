@@ -1,7 +1,6 @@
 """LoRAs are trained in our GEMMs, with autocast or not, and a language model's loss holds no fp32 logits."""
 
 import contextlib
-import copy
 import functools
 import weakref
 
@@ -12,11 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import Trainer, TrainingArguments
 
 from tests.accuracy import assert_model_accurate
-from tests.gpu_checks import gpu_half, is_hopper
+from tests.gpu_checks import is_hopper
 from tests.models.family_subjects import EVERY_FAMILY, FALCON, LTX2_IN_FULL, SD15
-from tests.models.smollm2 import language_model_of_slice
 from tests.models.subjects import DECODERS, Llama, Ltx, OurOps, assert_matches, patched_copy
 from tests.models.workflows import assert_gradients_match, each_subject, gradients
+from tools.random_models import ltx_transformer
 
 LLAMA = Llama()
 FAMILIES = {
@@ -81,7 +80,8 @@ def test_sixteen_bits_are_as_close_to_fp32_as_stock(k, where, subject, autocast,
     for each in zip(*results, strict=True):
         assert_model_accurate(*each)
     of_ltx = 14 if where == "cuda" else 12  # the text is too short for the CPU's GEMM
-    assert ops.counts["lora_linear"] == (of_ltx if isinstance(subject, Ltx) else 8)
+    nodes = of_ltx if isinstance(subject, Ltx) else 8
+    assert ops.counts["lora_linear"] == ops.counts["lora_linear_backward"] == nodes
     assert ops.counts["norm_rope_qk"] == 2
 
 
@@ -182,6 +182,52 @@ def test_a_frozen_matrix_gets_no_gradient_and_a_trained_base_gets_its_own(k):
         attention.o_proj.requires_grad_(),
     )
     assert_gradients_match(*(gradients(LLAMA, each, "cpu") for each in (patched_copy(k, stock), stock)))
+
+
+def test_a_recomputed_swiglu_that_autocast_rounds(k):
+    """A hook widens the gate, so the down projection's input is no longer what SwiGLU gives."""
+    stock = with_lora(LLAMA.build("cpu", torch.bfloat16), LLAMA.lora_targets)
+    stock.model.layers[1].mlp.gate_proj.register_forward_hook(lambda module, inputs, output: output.float())
+    results = [
+        seeded_gradients(LLAMA, each, "cpu", torch.bfloat16) for each in (patched_copy(k, stock), stock)
+    ]
+    for each in zip(*results, seeded_gradients(LLAMA, stock.float(), "cpu"), strict=True):
+        assert_model_accurate(*each)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_padded_batch_trains_in_our_attention(k, side):
+    def run(model):
+        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH], set_priority=True):
+            logits = model(tokens, attention_mask=mask).logits[mask]
+        trained = [each for each in model.parameters() if each.requires_grad]
+        grads = torch.autograd.grad(logits.float().sin().sum(), trained)
+        return logits, torch.cat([each.flatten() for each in grads])
+
+    if not is_hopper():
+        pytest.skip("needs a Hopper GPU")
+    stock = with_lora(Llama(head_dim=64).build("cuda", torch.bfloat16), LLAMA.lora_targets).train()
+    tokens = torch.randint(256, (3, 150), device="cuda")
+    mask = (torch.arange(150) < torch.tensor([[150], [131], [7]])).cuda()
+    mask = mask.flip(1) if side == "left" else mask
+    with OurOps() as ops:
+        ours = run(patched_copy(k, stock))
+    assert ops.counts["attention"] == 2
+    for each in zip(ours, run(stock), run(stock.float()), strict=True):
+        assert_model_accurate(*each)
+
+
+def test_cross_attention_takes_our_backward(k, where, monkeypatch):
+    monkeypatch.setattr(k.dispatch.rules, "MIN_BACKWARD_QUERIES", 1)
+    subject, heads = Ltx(), {"attention_head_dim": 64, "num_attention_heads": 1}
+    stock = with_lora(ltx_transformer("tiny", where, torch.bfloat16, **heads), subject.lora_targets)
+    with OurOps() as ops:
+        ours = seeded_gradients(subject, patched_copy(k, stock), where, torch.bfloat16)
+    assert ops.counts["attention_backward"] == 4  # the video is as short as a text
+    usual = seeded_gradients(subject, stock, where, torch.bfloat16)
+    for each in zip(ours, usual, seeded_gradients(subject, stock.float(), where), strict=True):
+        assert_model_accurate(*each)
 
 
 def test_second_derivatives(k):
@@ -310,89 +356,3 @@ def test_trainer(k, tmp_path, precision):
         trainer.accelerator.state._reset_state(reset_partial_state=True)
     assert losses[0][-1] < losses[0][0] - 0.1
     assert losses[0] == pytest.approx(losses[1], rel=1e-3 if precision == "fp32" else 1e-2)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("head_dim", "kv_heads", "causal", "queries", "keys", "hidden"),
-    [
-        *[(64, 4, False, 200, 333, None), (128, 2, True, 200, 200, None), (64, 1, True, 200, 200, None)],
-        *[(64, 4, False, 2060, 128, each) for each in (None, False, -1e4, -torch.inf)],
-        *[(128, 2, False, 1026, 77, False), (64, 4, False, 201, 77, -1e4)],
-    ],
-)
-def test_our_attention_with_cudnns_backward(k, head_dim, kv_heads, causal, queries, keys, hidden):
-    """`hidden` is the mask's value for a key that does not count. None of the last sample's does."""
-
-    def run(attend, dtype):
-        own = [each.to(dtype).requires_grad_() for each in inputs]
-        out = attend(*own)
-        return out, *torch.autograd.grad(out, own, grad.to(dtype))
-
-    def sdpa(*heads):
-        heads = [each.transpose(1, 2) for each in heads]
-        return torch.nn.functional.scaled_dot_product_attention(
-            *heads,
-            mask if hidden in (None, False) else mask.to(heads[0]),
-            is_causal=causal,
-            scale=0.2,
-            enable_gqa=True,
-        ).transpose(1, 2)
-
-    if not is_hopper():
-        pytest.skip("needs a Hopper GPU")
-    shapes = [(3, queries, 4, head_dim), *[(3, keys, kv_heads, head_dim)] * 2, (3, queries, 4, head_dim)]
-    seen = (torch.arange(keys) < torch.tensor([keys, 30, 0])[:, None])[:, None, None].cuda()
-    mask = {None: None, False: seen}[hidden] if not hidden else torch.where(seen, 0.0, hidden).bfloat16()
-    *inputs, grad = [torch.randn(shape, device="cuda").bfloat16().float() for shape in shapes]
-    backward, narrow = k.fused.attention_backward, [each.bfloat16() for each in inputs]
-    assert not backward.supports(*narrow, mask, 0.2, causal)  # cuDNN is switched off
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        assert backward.supports(*narrow, mask, 0.2, causal)
-        results = [
-            run(lambda *heads: backward.attention_with_gradients(*heads, mask, 0.2, causal), torch.bfloat16),
-            run(sdpa, torch.bfloat16),
-        ]
-    for ours, stock, exact in zip(*results, run(sdpa, torch.float64), strict=True):
-        assert_model_accurate(ours[:2], stock[:2], exact[:2])
-        assert (ours[2] - exact[2]).norm() <= 0.01 * exact[2].norm()
-
-
-@pytest.mark.gpu
-def test_200_steps_on_smollm2s_layers_follow_the_stock_run(k):
-    def losses(model, batches, backend):
-        optimizer = torch.optim.AdamW(
-            [each for each in model.parameters() if each.requires_grad], lr=3e-4, fused=True
-        )
-        history = []
-        with sdpa_kernel(backend):
-            for batch in batches:
-                with torch.autocast("cuda", gpu_half()):
-                    history.append(model.train()(batch, labels=batch, use_cache=False).loss)
-                history[-1].backward()
-                optimizer.step(), optimizer.zero_grad()
-        return torch.stack(history).detach()
-
-    def distances(seed):
-        """From the stock run: the patched one's, and that of the stock one with another backend."""
-        torch.manual_seed(seed)
-        base = language_model_of_slice("cuda", gpu_half())
-        base.lm_head.weight = torch.nn.Parameter(0.05 * torch.randn_like(base.lm_head.weight))
-        stock, tokens = (
-            get_peft_model(base, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear")),
-            base.vocab_size,
-        )
-        batches = (torch.randint(tokens, (200, 8, 1)) + torch.arange(128)).cuda() % tokens
-        ours, other = patched_copy(k, stock), copy.deepcopy(stock)
-        with OurOps() as ops, sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            ours(batches[0], labels=batches[0])
-        assert (ops.counts["attention"], ops.counts["lora_linear"], ops.counts["cross_entropy"]) == (2, 8, 1)
-        patched, plain = (losses(each, batches, SDPBackend.CUDNN_ATTENTION) for each in (ours, stock))
-        assert plain[-10:].mean() < plain[0] / 2
-        return (torch.stack([patched, losses(other, batches, SDPBackend.MATH)]) - plain).abs().mean(1)
-
-    if not is_hopper():
-        pytest.skip("needs a Hopper GPU")
-    apart, backends = ((distances(0) + distances(1)) / 2).tolist()
-    print(f"{apart=} {backends=}")
-    assert apart <= 2 * backends

@@ -1,6 +1,7 @@
 // Attention. A window of zero is none, and an arch other than zero runs the kernels of an older card.
 #include <algorithm>
 
+#include "attention/backward/api.h"
 #include "attention/int8/api.h"
 #include "attention/neighborhood/api.h"
 #include "bindings/library.h"
@@ -11,6 +12,7 @@ namespace {
 
 #if defined(CUDA_KERNEL)
 using torch::headeronly::ScalarType;
+using Gradients = std::tuple<Tensor, Tensor, Tensor>;
 
 // `tensor` itself if the kernels can read it in place, and otherwise a contiguous copy.
 Tensor describe_heads(const DeviceScope& device, const char* name, const Tensor& tensor, const Sizes& sizes,
@@ -41,6 +43,11 @@ attention::Mask describe_mask(const DeviceScope& device, const Tensor& tensor, c
   mask.query_stride = strides[2] * bytes;
   mask.key_stride = strides[3] * bytes;
   return mask;
+}
+
+Tensor contiguous(const DeviceScope& device, const char* name, const Tensor& tensor) {
+  device.require_here(name, tensor);
+  return tensor.is_contiguous() ? tensor : contiguous_copy(name, tensor, sizes_of(tensor));
 }
 
 // One call, checked and described; it has no outputs yet.
@@ -139,6 +146,35 @@ class Call {
     return out;
   }
 
+  // Of contiguous tensors.
+  Gradients run_backward(const Tensor& grad, const Tensor& out, const Tensor& lse) {
+    const Sizes sizes = sizes_of(q_), kv_sizes{p_.batch, p_.seqlen_k, p_.heads, p_.head_dim};
+    require(q_.numel() > 0 && p_.seqlen_k > 0, "q", "and k must not be empty");
+    require(sizes[3] == 64 || sizes[3] == 128, "q", "must have a head_dim of 64 or 128");
+    require(p_.dtype != Dtype::kFloat32, "q", "must be float16 or bfloat16");
+    require(p_.kv_heads == p_.heads, "k", "must have the heads of q");
+    require(p_.mask.query_stride == 0, "mask", "must be the same for all queries");
+    const Sizes rows{p_.batch, p_.heads, p_.seqlen_q};
+    require(lse.scalar_type() == ScalarType::Float && sizes_of(lse) == rows, "lse",
+            "must be float32 [B, H, S]");
+
+    attention::BackwardParams p{p_};
+    attention::Heads heads;
+    p.out =
+        in_use_.emplace_back(describe_heads(device_, "out", out, sizes, p.dtype, &heads)).mutable_data_ptr();
+    p.grad =
+        in_use_.emplace_back(describe_heads(device_, "grad", grad, sizes, p.dtype, &heads)).const_data_ptr();
+    p.lse = floats_of(lse);
+    p.deltas = floats_of(in_use_.emplace_back(allocate(q_, rows, Dtype::kFloat32)));
+    const Tensor grad_q = allocate(q_, sizes), grad_k = allocate(q_, kv_sizes),
+                 grad_v = allocate(q_, kv_sizes);
+    p.grad_q = grad_q.mutable_data_ptr();
+    p.grad_k = grad_k.mutable_data_ptr();
+    p.grad_v = grad_v.mutable_data_ptr();
+    check("attention_backward", attention::backward(p, device_.facts(0), device_.stream()));
+    return {grad_q, grad_k, grad_v};
+  }
+
   TensorPair run_to_fp8() {
     const Sizes rows{q_.size(0), q_.size(1)}, sizes{q_.size(0), q_.size(1), q_.size(2) * q_.size(3)};
     const DeviceFacts facts = device_.facts(0);
@@ -194,13 +230,19 @@ Tensor attention_int8(const Tensor& q, const Tensor& k, const Tensor& v, const O
 
 Tensor neighborhood_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Sizes& grid,
                               const Sizes& box, double scale, int64_t arch) {
-  const auto dense = [](const char* name, const Tensor& tensor) {
-    return tensor.is_contiguous() ? tensor : contiguous_copy(name, tensor, sizes_of(tensor));
-  };
   const DeviceScope device("q", q);
-  device.require_here("k", k), device.require_here("v", v);
-  const Tensor queries = dense("q", q);
-  return Call(queries, dense("k", k), dense("v", v), {}, {}, scale, false, 0).run_in_boxes(grid, box, arch);
+  const Tensor queries = contiguous(device, "q", q);
+  return Call(queries, contiguous(device, "k", k), contiguous(device, "v", v), {}, {}, scale, false, 0)
+      .run_in_boxes(grid, box, arch);
+}
+
+Gradients attention_backward(const Tensor& grad, const Tensor& q, const Tensor& k, const Tensor& v,
+                             const OptionalTensor& mask, const Tensor& out, const Tensor& lse, double scale) {
+  const DeviceScope device("q", q);
+  const Tensor queries = contiguous(device, "q", q);
+  return Call(queries, contiguous(device, "k", k), contiguous(device, "v", v), mask, {}, scale, false, 0)
+      .run_backward(contiguous(device, "grad", grad), contiguous(device, "out", out),
+                    contiguous(device, "lse", lse));
 }
 
 // Returns [B, S, H * D] values in e4m3, and a scale for each token.
@@ -211,6 +253,9 @@ TensorPair attention_fp8(const Tensor& q, const Tensor& k, const Tensor& v, cons
 #endif
 
 const Op kOps[] = {
+    LTX_CUDA_OP(attention_backward,
+                "(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor out, Tensor lse, "
+                "float scale) -> (Tensor, Tensor, Tensor)"),
     LTX_CUDA_OP(attention,
                 "(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths, float scale, "
                 "bool causal, SymInt window, bool return_lse, int arch) -> (Tensor, Tensor)"),

@@ -26,10 +26,9 @@ class BackwardCall {
   Matrix matrix_of(const char* name, const Tensor& tensor, int64_t rows, int64_t columns) {
     device.require_here(name, tensor);
     require_dtype_of(first_, name, tensor);
-    require(std::min(rows, columns) > 0 && std::max(rows, columns) <= gemm::kMaxMK / 4 &&
-                columns % vector_lanes(dtype) == 0,
-            name, "must have rows of whole 16-byte vectors, and 1 to ", gemm::kMaxMK / 4,
-            " rows and columns");
+    require(rows > 0 && rows <= gemm::kMaxMK && columns > 0 && columns <= gemm::kMaxMK / 4, name,
+            "must have 1 to ", gemm::kMaxMK, " rows, and 1 to ", gemm::kMaxMK / 4, " columns");
+    require(columns % vector_lanes(dtype) == 0, name, "must have rows of whole 16-byte vectors");
     require(last_size(name, tensor) == columns && tensor.numel() == rows * columns, name, "must have ", rows,
             " rows of ", columns);
     if (is_dense(tensor)) return {tensor.const_data_ptr(), columns};

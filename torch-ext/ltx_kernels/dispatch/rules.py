@@ -25,6 +25,7 @@ MIN_GEMM_M, MIN_GEMM_OUTPUTS = 1024, 1024 * 2048
 # while K or M is too short for the GEMM to take longer than a launch.
 MIN_JOINT_M, MIN_JOINT_OUTPUTS, MAX_SHORT_K, MAX_SHORT_M = 128, 128 * 512, 5120, 128
 MIN_INT8_QUERIES, MIN_INT8_KEYS = 2048, 6144  # with fewer, quantising costs what 8 bits save
+MIN_BACKWARD_QUERIES, MAX_BACKWARD_KEYS = 1024, {64: 256, 128: 512}  # by head_dim
 MIN_CPU_M = 32  # the reference widens the weights on every call
 MAX_REPLAYED_WORK = 12_000 * 2048**2  # M times the width squared: about 2 ms a block
 
@@ -47,6 +48,13 @@ def takes_our_attention(query: Tensor) -> bool:
         return head_dim <= max(TUNED_HEAD_DIMS)
     is_on = queries == 1 or paths.gpu_takes("attention", query.device)
     return head_dim in TUNED_HEAD_DIMS and is_on and has_tensor_cores(query)
+
+
+def takes_our_attention_backward(query: Tensor, keys: int) -> bool:
+    """cuDNN has a block for each 64 keys of a head, and so leaves the card idle on a short text."""
+    _, queries, _, head_dim = query.shape
+    is_faster = queries >= MIN_BACKWARD_QUERIES and keys <= MAX_BACKWARD_KEYS.get(head_dim, 0)
+    return is_faster and (query.is_cpu or paths.major(query.device) == paths.HOPPER)
 
 
 def takes_eager_attention(query: Tensor) -> bool:

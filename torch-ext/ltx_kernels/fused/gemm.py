@@ -26,7 +26,6 @@ from ..patching.guards import (
 )
 from ..patching.linears import Linear
 from ..patching.pending import Activation, like, value
-from ..patching.trust import is_trusted
 from .adapters import NO_EPILOGUE, NO_LORA, packed
 from .autocast import as_gemm_input
 from .quantized import Quantized, quantized
@@ -35,13 +34,10 @@ from .quantized_weights import Weight, quantized_weight
 
 def read(layer: nn.Module | Linear, x: Activation, more_columns: int = 0) -> Linear | None:
     """None if the layer has to be called, be it only for the error that it raises on x."""
-    if type(layer) is nn.Linear and is_trusted(layer):  # the usual case, in the fewest steps
-        own: Any = layer._parameters
-        weight, bias = own.get("weight"), own.get("bias")
-        if type(weight) is nn.Parameter and "bias" in own and linears.has_whole_bias(weight, bias):
-            return Linear(weight, bias, layer)
     if isinstance(layer, Linear):  # some of a layer's outputs: see packed.py
         return layer
+    if own := linears.usual(layer):
+        return Linear(*own, layer)
     is_training = torch.is_grad_enabled()
     try:
         found = linears.read(layer, may_drop=is_training)

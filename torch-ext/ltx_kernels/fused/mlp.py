@@ -67,6 +67,7 @@ def swiglu(gates: Tensor, ups: Tensor) -> Tensor:
 
 
 def _rounding_swiglu(gates: Tensor, ups: Tensor) -> Tensor:
+    """Also when backward computes it again, with gradients off."""
     return activations.swiglu_op(gates, ups, True)
 
 

@@ -117,7 +117,7 @@ def _visible(q: Tensor, keys: int, lengths: Tensor | None, causal: bool, window:
     return (key <= own_key) & (key > own_key - window) if window else key <= own_key
 
 
-def _bias(mask: Tensor | None, visible: Tensor | None, like: Tensor) -> Tensor | None:
+def additive_mask(mask: Tensor | None, visible: Tensor | None, like: Tensor) -> Tensor | None:
     bias = None if mask is None or mask.dtype == torch.bool else mask.to(like.dtype)
     for allowed in (mask if bias is None else None, visible):
         if allowed is not None:
@@ -160,7 +160,9 @@ def attention_op(
     plainly_causal = (
         fused and causal and not window and mask is None and lengths is None and keys == q.shape[1]
     )
-    bias = None if plainly_causal else _bias(mask, _visible(q, keys, lengths, causal, window), queries)
+    bias = (
+        None if plainly_causal else additive_mask(mask, _visible(q, keys, lengths, causal, window), queries)
+    )
     blind = q.new_zeros((1, 1, 1, 1), dtype=torch.bool)
     if bias is not None:  # a row of -inf would give NaN, and NaN gradients
         blind = (bias == -math.inf).all(-1, keepdim=True)
@@ -193,7 +195,7 @@ def attention_softcap(
     keys, values = [each.float().transpose(1, 2).repeat_interleave(group, dim=1) for each in (k, v)]
     with torch.autocast(q.device.type, enabled=False):
         scores = softcap * (q.float().transpose(1, 2) @ keys.mT * (scale / softcap)).tanh()
-        bias = _bias(mask, _visible(q, k.shape[1], lengths, causal, window), scores)
+        bias = additive_mask(mask, _visible(q, k.shape[1], lengths, causal, window), scores)
         if bias is not None:
             scores = torch.where(bias == -math.inf, bias, scores + bias)
         return (torch._safe_softmax(scores, -1) @ values).transpose(1, 2).to(q.dtype)

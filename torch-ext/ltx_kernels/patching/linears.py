@@ -112,9 +112,16 @@ def _casting_hook(module: nn.Module, name: str) -> Any:
     return hook
 
 
-def has_whole_bias(weight: Tensor, bias: Tensor | None) -> bool:
-    """Or none. PyTorch also takes one that broadcasts."""
-    return bias is None or bias.shape == weight.shape[:1]
+def usual(layer: Any) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and bias of a layer that is plain in every way, in the fewest steps. If None, `read` it."""
+    if type(layer) is nn.Linear and is_trusted(layer):
+        own: Any = layer._parameters
+        weight, bias = own.get("weight"), own.get("bias", False)
+        if type(weight) is nn.Parameter and (
+            bias is None or (type(bias) is nn.Parameter and bias.shape == (weight.shape[0],))
+        ):
+            return weight, bias
+    return None
 
 
 def _read_stored(layer: Any) -> Linear:
@@ -133,7 +140,10 @@ def _read_dense(layer: Any) -> Linear:
     if type(layer) is not nn.Linear:
         raise Unreadable(FOREIGN)
     own: Any = layer._parameters
-    if own.get("weight") is not None and not has_whole_bias(own["weight"], own.get("bias")):
+    weight, bias = own.get("weight"), own.get("bias")
+    if (
+        weight is not None and bias is not None and bias.shape != weight.shape[:1]
+    ):  # PyTorch would broadcast it
         raise Unreadable(MISMATCHED)
     if not is_trusted(layer):
         if _has_wrapper(layer):
@@ -142,7 +152,6 @@ def _read_dense(layer: Any) -> Linear:
             raise Unreadable(HOOKED)
     if "weight" not in own or "bias" not in own:
         raise Unreadable(FOREIGN)
-    weight, bias = own["weight"], own["bias"]
     if guards.are_plain(weight, bias):
         return Linear(weight, bias, layer)
     stored = None if torch.compiler.is_compiling() else torchao.values_and_scales(weight)
@@ -157,10 +166,8 @@ def _read_dense(layer: Any) -> Linear:
 
 def _read_matrix(layer: Any) -> tuple[Tensor, torch.dtype]:
     """One of an adapter's two, and the dtype that it computes in."""
-    if type(layer) is nn.Linear and is_trusted(layer):  # the usual case, in the fewest steps
-        weight = layer._parameters.get("weight")
-        if type(weight) is nn.Parameter and layer._parameters.get("bias", weight) is None:
-            return weight, weight.dtype
+    if (own := usual(layer)) and own[1] is None:
+        return own[0], own[0].dtype
     found = _read_dense(layer)
     if found.scales is not None:
         raise Unreadable(FOREIGN)
@@ -209,7 +216,8 @@ def read(layer: Any, may_drop: bool = False) -> Linear:
             casts_input = False
         elif not guards.runs_stock(layer):
             raise Unreadable(HOOKED)
-    base = _read_dense(layer._modules["base_layer"])
+    inner = layer._modules["base_layer"]
+    base = Linear(*own, inner) if (own := usual(inner)) else _read_dense(inner)
     is_merged, is_disabled = layer.merged, layer.disable_adapters
     if is_merged and is_disabled:
         raise Unreadable(UNMERGING)

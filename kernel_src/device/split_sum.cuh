@@ -1,17 +1,15 @@
-// The blocks of a cluster split K, and then share out the accumulators' fragments: each block sends its own
-// to their owner, which adds them in a fixed order. There is no workspace, and no atomic.
+// The blocks of a cluster split a sum, and then share out the accumulators' fragments: each block sends its
+// own to their owner, which adds them in a fixed order. There is no workspace, and no atomic.
 #pragma once
 
 #include "device/reduce.cuh"
 #include "device/vector.cuh"
-#include "gemm/tiles.h"
+#include "host/integer.h"
 #include "ptx/dsmem.cuh"
 #include "ptx/mbarrier.cuh"
 #include "ptx/shared.cuh"
 
-namespace ltx::gemm {
-
-constexpr int kConsumerThreads = kConsumerWarps * kWarpSize;
+namespace ltx {
 
 // A block's run of fragments. A thread has four accumulators in each.
 struct FragmentShare {
@@ -23,13 +21,12 @@ struct FragmentShare {
 };
 
 // In shared memory.
-template <int kFragments>
+template <int kFragments, int kThreads, int kMaxSplits>
 struct SplitInbox {
-  float4 sums[kFragments + kMaxSplits - 1][kConsumerThreads];  // [own fragment][split]
+  float4 sums[kFragments + kMaxSplits - 1][kThreads];  // [own fragment][split]
 
-  // By all consumers of the cluster, once every inbox is free. `full` is a barrier with one arrival.
-  __device__ __forceinline__ void exchange(const float (&acc)[4 * kFragments], const FragmentShare& share,
-                                           uint32_t full) {
+  // By the first kThreads of every block, once every inbox is free. `full` is a barrier with one arrival.
+  __device__ __forceinline__ void exchange(const float* acc, const FragmentShare& share, uint32_t full) {
     if (threadIdx.x == 0) ptx::mbarrier_arrive_expect_tx(full, share.count * share.splits * sizeof(sums[0]));
     int owner = 0, nth = 0;
 #pragma unroll
@@ -54,4 +51,4 @@ struct SplitInbox {
   }
 };
 
-}  // namespace ltx::gemm
+}  // namespace ltx
