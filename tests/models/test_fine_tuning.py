@@ -86,6 +86,26 @@ def test_sixteen_bits_are_as_close_to_fp32_as_stock(k, where, subject, autocast,
 
 
 @each_subject
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_several_adapters_in_sixteen_bits(k, where, subject, dropout):
+    """Some matrices are frozen, and the ranks add up to no whole vector."""
+    stock = with_lora(subject.build(where, torch.bfloat16), subject.lora_targets[1:], lora_dropout=dropout)
+    with_lora(stock, subject.lora_targets[2:5], "second", r=9, use_rslora=True)
+    for index, layer in enumerate(each for each in stock.modules() if hasattr(each, "lora_A")):
+        layer.set_adapter(["default", "second"])
+        (
+            layer.lora_A.float().requires_grad_(index % 3 != 1),
+            layer.lora_B.float().requires_grad_(index % 4 != 2),
+        )
+    with OurOps() as ops:
+        ours = seeded_gradients(subject, patched_copy(k, stock), where, torch.bfloat16)
+    assert ops.counts["lora_linear_backward"] >= 8
+    usual = seeded_gradients(subject, stock, where, torch.bfloat16)
+    for each in zip(ours, usual, seeded_gradients(subject, stock.float(), where), strict=True):
+        assert_model_accurate(*each)
+
+
+@each_subject
 @pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32], ids=str)
 def test_every_module_sees_the_stock_dtypes_under_autocast(k, device, subject, weights):
     def dtypes(model, name):

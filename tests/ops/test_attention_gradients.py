@@ -4,9 +4,22 @@ import pytest
 import torch
 
 from tests.accuracy import assert_accurate, poison_next_outputs
+from tests.emulator import Emulated
 from tests.gpu_checks import assert_repeats, assert_replays
 from tests.ops.attention_oracle import make_inputs, written_out
 
+EMULATED = Emulated(
+    ["attention_backward"],
+    [
+        *(f"torch-ext/bindings/{each}.cpp" for each in ("attention", "quantize", "row_layout")),
+        *(
+            f"kernel_src/attention/{each}"
+            for each in ("forward.cpp", "plan.cpp", "int8/plan.cpp", "backward/sm90.cu")
+        ),
+        *(f"kernel_src/rowwise/{each}" for each in ("plan.cpp", "norm.cu", "quantize_int8.cu")),
+        "tests/emulator/tensor_map.cpp",
+    ],
+)
 SCALE = 0.17
 # Samples, queries, keys and heads. The larger ones split the queries 8, 5 and 2 ways.
 SMALL = [(1, 1, 1, 1), (2, 70, 5, 3), (3, 333, 77, 2), (1, 64, 260, 2)]
@@ -56,6 +69,14 @@ def test_accuracy(k, fp8_device, sizes, dtype, head_dim):
 @pytest.mark.parametrize("sizes", LARGE, ids=str)
 def test_at_a_models_sizes(k, fp8_device, sizes, head_dim):
     check(k, *draw(sizes, head_dim, torch.bfloat16, fp8_device))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("sizes", "multiprocessors"), [((2, 70, 5, 2), 8), ((1, 460, 70, 1), 1)], ids=str)
+def test_emulated(k, sizes, multiprocessors, reverse):
+    """With splits that have no queries, and with more tiles than stages."""
+    with EMULATED.running(k, reverse=reverse, prompt=reverse, multiprocessors=multiprocessors):
+        check(k, *draw(sizes, 64, torch.float16, "cpu"), torch.randn(sizes[0], 1, 1, sizes[2]))
 
 
 @pytest.mark.parametrize("kind", ["bool", "for each head", "-inf", "fp32"])

@@ -7,9 +7,19 @@ import torch
 from torch.nn.functional import linear
 
 from tests.accuracy import assert_accurate, poison_next_outputs
+from tests.emulator import Emulated
 from tests.gpu_checks import assert_repeats, assert_replays
 from tests.ops.linear_forms import COOPERATIVE_M
 
+THIN_GEMMS = Emulated(
+    ["lora_linear_backward"],
+    [
+        *(f"torch-ext/bindings/{each}.cpp" for each in ("lora_backward", "weights")),
+        *(f"kernel_src/gemm/{each}" for each in ("linear.cpp", "plan.cpp", "sm90_thin.cu")),
+        "kernel_src/rowwise/convert.cu",
+        "tests/emulator/tensor_map.cpp",
+    ],
+)
 # The leading sizes, K, and each layer's N with the ranks of its adapters.
 SMALL = [
     ((1,), 8, [(8, [1])]),
@@ -115,6 +125,17 @@ def test_the_layers_sum_is_rounded_before_it_gains_the_adapters(k, fp8_device, s
     assert torch.equal(grad_thin, torch.cat(thins, dim=-1).bfloat16())
     own = sum(grad.double() @ each.double() for grad, each in zip(layers.grads, layers.weights, strict=True))
     assert torch.equal(grad_x, (own.bfloat16() + grad_thin.double() @ down).bfloat16())
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_thin_gemms_emulated(k, reverse):
+    """Clusters split K, and each layer's second adapter starts inside a vector."""
+    layers = Layers(((520,), 24, [(136, [3, 66]), (8, [2, 5])]), torch.float16, "cpu")
+    operands = layers.operands(k, on_device=reverse)
+    with THIN_GEMMS.running(k, reverse=reverse, prompt=reverse, multiprocessors=16):
+        results = k.ops.lora.lora_linear_backward(*operands, [0, *layers.all_wanted[1:]])
+    for got, exact in zip(results, layers.by_autograd(torch.float64)[1:], strict=True):
+        assert (got - exact).norm() <= 2**-9 * exact.norm()
 
 
 @pytest.mark.parametrize("first", range(3))

@@ -1,4 +1,4 @@
-// A wgmma is done when it is issued. A transposed `b` has 64 columns.
+// A wgmma is done when it is issued. A transposed operand has 64 columns.
 #pragma once
 
 #include "ptx/mma.cuh"
@@ -55,10 +55,11 @@ void wgmma(Sum (&d)[N], const uint32_t* a, WgmmaDescriptor b, bool accumulate) {
   multiply_rows<T, kTransposed>(d, {gather(lanes, row, 0, 2), gather(lanes, row, 1, 3)}, b, accumulate);
 }
 
-template <class T, class Sum, int N>
+template <class T, bool kTransposed = false, bool kTransposedA = false, class Sum, int N>
 void wgmma(Sum (&d)[N], WgmmaDescriptor a, WgmmaDescriptor b, bool accumulate) {
   const int row = threadIdx.x / 32 % 4 * 16 + emulator::lane() / 4;
-  multiply_rows<T, false>(d, {line_of<false>(a, row), line_of<false>(a, row + 8)}, b, accumulate);
+  multiply_rows<T, kTransposed>(d, {line_of<kTransposedA>(a, row), line_of<kTransposedA>(a, row + 8)}, b,
+                                accumulate);
 }
 
 inline void wgmma_fence() {}

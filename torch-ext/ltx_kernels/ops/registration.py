@@ -86,9 +86,7 @@ def _register(
         return type(result)(part.contiguous() for part in result)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-        x = inputs[0]
-        is_on = paths.gpu_takes("backward", x.device) if x.is_cuda else x.is_cpu  # `device.type` is slow
-        offer = gradient(output, *inputs) if gradient and is_on else None
+        offer = gradient(output, *inputs) if gradient and paths.takes("backward", inputs[0].device) else None
         ctx.kernels, tensors, ctx.constants = offer or _all_inputs(inputs)
         ctx.save_for_backward(*tensors)
 
