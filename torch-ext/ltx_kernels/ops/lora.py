@@ -54,9 +54,9 @@ def _gradient_dtype(matrix: Tensor, grad: Tensor) -> torch.dtype:
     return grad.dtype if matrix.dtype == grad.dtype else torch.float32
 
 
-def _gradient(matrix: Tensor, left: Tensor, right: Tensor) -> Tensor:
+def _gradient(matrices: list[Tensor], left: Tensor, right: Tensor) -> Tensor:
     """`left^T right`."""
-    if _gradient_dtype(matrix, left) == left.dtype:
+    if all(each.dtype == left.dtype for each in matrices):
         return left.t().mm(right)
     if left.is_cuda and not torch.is_grad_enabled():
         return torch.mm(left.t(), right, torch.float32)
@@ -100,15 +100,18 @@ def lora_linear_backward(
     if wanted[1]:
         results.append(grad_thin.view(*shape, -1))
 
-    of_downs, indices, thin = [], iter(range(len(ups))), as_rows(thin)
+    spans, indices, thin = [], iter(range(len(ups))), as_rows(thin)
     for layer, count in enumerate(counts):
         end = layer * rank
         for index in itertools.islice(indices, count):
-            start, end = end, end + len(downs[index])
+            spans.append(slice(end, end + len(downs[index])))
+            end = spans[-1].stop
             if wanted[2 + index]:
-                of_up = _gradient(ups[index], rows[layer], thin[:, start:end])
+                of_up = _gradient([ups[index]], rows[layer], thin[:, spans[-1]])
                 of_up = of_up * device_scales[index] if device_scales else of_up
                 results.append(of_up if scales[index] == 1 else of_up * scales[index])
-            if x is not None and wanted[2 + len(ups) + index]:
-                of_downs.append(_gradient(downs[index], grad_thin[:, start:end], as_rows(x)))
-    return results + of_downs
+    if x is not None and any(wanted[2 + len(ups) :]):
+        packed = _gradient(downs, grad_thin, as_rows(x))  # one GEMM, which reads x once
+        for matrix, span in itertools.compress(zip(downs, spans), wanted[2 + len(ups) :]):
+            results.append(packed[span].to(_gradient_dtype(matrix, grad_thin), copy=len(downs) > 1))
+    return results
