@@ -1,4 +1,4 @@
-"""200 steps of a LoRA on SmolLM2's real layers: the patched run is as close to stock as another backend is.
+"""200 steps of a LoRA on SmolLM2's real layers: the patched run is as close to stock as the math backend is.
 
 Training is chaotic, and one seed's distance varies sixfold, so it takes many. Each run is a CUDA graph.
 """
