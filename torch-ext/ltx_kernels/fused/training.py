@@ -15,7 +15,7 @@ from ..ops.registration import applier
 from ..patching.guards import are_alike, needs_gradients
 from ..patching.linears import Linear
 from ..patching.pending import Activation, Pending, value
-from .adapters import packed, packing_of
+from .adapters import packing_of
 from .autocast import as_gemm_input
 from .gemm import by_pytorch
 
@@ -33,13 +33,13 @@ class Recomputable(Pending):
 
 
 def _forward_by_pytorch(
-    x: Tensor, given: Tensor | None, layers: Sequence[Linear]
+    x: Tensor, given: Tensor | None, layers: Sequence[Linear], packing: tuple[Any, ...]
 ) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
-    down, up = packed(layers, x.dtype)
+    widths = [each.weight.shape[0] for each in layers]
+    down, up = weights.pack_lora(*packing, widths, x.dtype)
     thin = functional.linear(x, down) if given is None else given
     outputs = [functional.linear(x, *layer[:2]) for layer in layers]
-    ups = up.split([each.shape[-1] for each in outputs])
-    for out, own, own_up in zip(outputs, lora.as_rows(thin).chunk(len(layers), dim=1), ups):
+    for out, own, own_up in zip(outputs, lora.as_rows(thin).chunk(len(layers), dim=1), up.split(widths)):
         lora.as_rows(out).addmm_(own, own_up.t())
     return thin, down, up, outputs
 
@@ -56,7 +56,7 @@ class _AdaptedLinear(torch.autograd.Function):
             down, up, *outputs = lora.lora_linear(x, given, bases, biases, *packing)
             thin = outputs.pop() if given is None else given
         else:
-            thin, down, up, outputs = _forward_by_pytorch(x, given, layers)
+            thin, down, up, outputs = _forward_by_pytorch(x, given, layers, packing)
         function, inputs = (None, (x,)) if recipe is None else (recipe.function, recipe.inputs)
         # No parameter, so that autograd alone decides how long those live.
         ctx.call = packing[2:], is_ours, function
