@@ -12,6 +12,8 @@ from tests.accuracy import as_tuple
 from tools import PROJECT_ROOT
 from tools.local import load_kernels
 
+on_the_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+
 
 def gpu_major():
     """Of the GPU as the build sees it: one made with ARCH=80-ptx takes a Hopper card for an A100."""

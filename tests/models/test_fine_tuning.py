@@ -40,6 +40,19 @@ def with_lora(model, layers, name="default", fp32=True, **options):
     return model
 
 
+def with_two_loras(subject, model, dropout):
+    """Some layers have none, some one and some both. The ranks add up to no whole vector."""
+    with_lora(model, subject.lora_targets[1:], lora_dropout=dropout)
+    with_lora(model, subject.lora_targets[2:5], "second", r=9, use_rslora=True)
+    for layer in adapted_layers(model):
+        layer.set_adapter(["default", "second"])
+    return model
+
+
+def adapted_layers(model):
+    return [each for each in model.modules() if hasattr(each, "lora_A")]
+
+
 def seeded_gradients(subject, model, device, dtype=None):
     model.zero_grad()
     torch.manual_seed(5)
@@ -54,11 +67,7 @@ def seeded_gradients(subject, model, device, dtype=None):
 @each_subject
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_several_adapters_on_some_layers(k, subject, dropout):
-    stock = with_lora(subject.build("cpu"), subject.lora_targets[1:], lora_dropout=dropout)
-    with_lora(stock, subject.lora_targets[2:5], "second", r=9, use_rslora=True)
-    for layer in stock.modules():
-        if hasattr(layer, "lora_A"):
-            layer.set_adapter(["default", "second"])
+    stock = with_two_loras(subject, subject.build("cpu"), dropout)
     with OurOps() as ops:
         result = seeded_gradients(subject, patched_copy(k, stock), "cpu")
     torch.testing.assert_close(result, seeded_gradients(subject, stock, "cpu"), rtol=1e-3, atol=1e-3)
@@ -88,15 +97,11 @@ def test_sixteen_bits_are_as_close_to_fp32_as_stock(k, where, subject, autocast,
 @each_subject
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_several_adapters_in_sixteen_bits(k, where, subject, dropout):
-    """Some matrices are frozen, and the ranks add up to no whole vector."""
-    stock = with_lora(subject.build(where, torch.bfloat16), subject.lora_targets[1:], lora_dropout=dropout)
-    with_lora(stock, subject.lora_targets[2:5], "second", r=9, use_rslora=True)
-    for index, layer in enumerate(each for each in stock.modules() if hasattr(each, "lora_A")):
-        layer.set_adapter(["default", "second"])
-        (
-            layer.lora_A.float().requires_grad_(index % 3 != 1),
-            layer.lora_B.float().requires_grad_(index % 4 != 2),
-        )
+    """Some matrices are frozen."""
+    stock = with_two_loras(subject, subject.build(where, torch.bfloat16), dropout)
+    for index, layer in enumerate(adapted_layers(stock)):
+        layer.lora_A.float().requires_grad_(index % 3 != 1)
+        layer.lora_B.float().requires_grad_(index % 4 != 2)
     with OurOps() as ops:
         ours = seeded_gradients(subject, patched_copy(k, stock), where, torch.bfloat16)
     assert ops.counts["lora_linear_backward"] >= 8

@@ -5,7 +5,7 @@ import torch
 
 from tests.accuracy import assert_accurate, poison_next_outputs
 from tests.emulator import Emulated
-from tests.gpu_checks import assert_repeats, assert_replays
+from tests.gpu_checks import assert_repeats, assert_replays, on_the_gpu
 from tests.ops.attention_oracle import make_inputs, written_out
 
 EMULATED = Emulated(
@@ -24,7 +24,6 @@ SCALE = 0.17
 # Samples, queries, keys and heads. The larger ones split the queries 8, 5 and 2 ways.
 SMALL = [(1, 1, 1, 1), (2, 70, 5, 3), (3, 333, 77, 2), (1, 64, 260, 2)]
 LARGE = [(1, 5000, 256, 2), (1, 6144, 128, 32), (2, 1100, 128, 32), (3, 1030, 200, 40)]
-on_the_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 def backward(k, grad, query, key, values, mask=None):

@@ -8,7 +8,7 @@ from torch.nn.functional import linear
 
 from tests.accuracy import assert_accurate, poison_next_outputs
 from tests.emulator import Emulated
-from tests.gpu_checks import assert_repeats, assert_replays
+from tests.gpu_checks import assert_repeats, assert_replays, on_the_gpu
 from tests.ops.linear_forms import COOPERATIVE_M
 
 THIN_GEMMS = Emulated(
@@ -40,7 +40,6 @@ each_size = pytest.mark.parametrize(
     "sizes", [*SMALL, *(pytest.param(each, marks=pytest.mark.gpu) for each in LARGE)], ids=str
 )
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-on_the_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 class Layers:
